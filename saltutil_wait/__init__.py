@@ -1,0 +1,13 @@
+"""Shows Salt's loader where pip has put ``_modules`` and ``_states``."""
+
+from __future__ import annotations
+
+import importlib
+
+
+def loader_dirs() -> dict[str, list[str]]:
+    """The ``salt.loader`` entry point. An editable install keeps the folders apart, so ask."""
+    return {
+        kind: list(importlib.import_module(f"{__name__}.{kind}").__path__)
+        for kind in ("modules", "states")
+    }
