@@ -1,0 +1,215 @@
+"""Measure saltutil-wait against stock Salt on real daemons: ``python -m benchmarks.bench``.
+
+Each side has a master and a minion of its own, with the same files but for the override. Timed
+jobs alternate between the sides, from the publish until the return is in the job cache.
+"""
+
+import argparse
+import concurrent.futures
+import os
+import platform
+import statistics
+import time
+
+import salt.version
+
+from tests.lab import SALT_LINE, Lab, own_files, until
+from tests.lab.fleet import Fleet
+
+MODULE = "def number():\n    return {}\n" + "# padding\n" * 200
+LOAD_TIME = """
+import time
+def measure():
+    start = time.perf_counter()
+    __salt__["saltutil.find_job"]("0")
+    return time.perf_counter() - start
+"""
+WITNESS = """
+import resource
+def peak_memory():
+    __salt__["saltutil.sync_all"](refresh=False)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def value():
+    return __pillar__["value"]
+"""
+COUNT_READS = """
+def count():
+    with open({!r}, "a") as log:
+        log.write(".")
+"""
+SLOW_PILLAR = """#!py
+import time
+def run():
+    value = open({!r}).read()
+    time.sleep(2)
+    return {{"value": int(value)}}
+"""
+
+
+def row(work, stock, ours, target, note=""):
+    print(f"| {work:<44} | {stock:>19} | {ours:>19} | {target:<22} | {note}", flush=True)
+
+
+class Side:
+    def __init__(self, lab, ours):
+        self.master = lab.master(relay=False, worker_threads=8, fileserver_list_cache_time=20)
+        self.reads = lab.root / f"reads-{ours}"
+        self.master.write("top.sls", {"base": {"*": ["nothing"]}})
+        self.master.write("_modules/load_time.py", LOAD_TIME)
+        self.master.write("_modules/witness.py", WITNESS)
+        self.master.write("_grains/reads.py", COUNT_READS.format(str(self.reads)))
+        self.master.pillar(value=0)
+        if ours:
+            self.master.serve(own_files())
+        self.minion = lab.minion(self.master.start(), log_level_logfile="info").start()
+        self.modules(50)
+
+    def modules(self, count, unrelated=0):
+        """Serve *count* modules, the three above among them, and sync them."""
+        for path in self.master.path("_modules").glob("m[0-9]*.py"):
+            path.unlink()
+        for number in range(count - 3):
+            self.master.write(f"_modules/m{number}.py", MODULE.format(number))
+        for number in range(unrelated):
+            path = self.master.path(f"files/{number // 100}/{number}.conf")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        self.master.command("salt_run", "fileserver.clear_file_list_cache").value()
+        self.minion.call("saltutil.sync_all", refresh=False)
+        self.minion.call("saltutil.refresh_modules", **{"async": False})
+        self.minion.call("saltutil.refresh_pillar", wait=True)
+
+    def timed(self, fun, kwargs):
+        """Return a job's seconds, master requests and grains reads, once its refresh is over."""
+        before, reads = self.master.requests(), self.reads.stat().st_size
+        result = self.minion.begin(fun, **kwargs).result()
+        assert result.ok, result.value
+        if kwargs.get("refresh", True):
+            until(lambda: self.master.compiles() > before["_pillar"])
+        time.sleep(0.3)
+        used = self.master.requests() - before
+        return result.seconds, used.total(), self.reads.stat().st_size - reads, used["_pillar"]
+
+
+def compare(sides, rounds, work, target, fun, ours_only=(), **kwargs):
+    arguments = kwargs, {**kwargs, **dict(ours_only)}
+    samples = [
+        [side.timed(fun, each) for side, each in zip(sides, arguments, strict=True)]
+        for _ in range(rounds)
+    ]
+    stock, ours = (
+        [statistics.median(column) for column in zip(*side, strict=True)]
+        for side in zip(*samples, strict=True)
+    )
+    cells = (f"{seconds:.3f} s, {requests:.0f} req" for seconds, requests, *_ in (stock, ours))
+    counts = f"grains reads {stock[2]:.0f}/{ours[2]:.0f}, compiles {stock[3]:.0f}/{ours[3]:.0f}"
+    row(work, *cells, target, f"ratio {ours[0] / stock[0]:.2f}; {counts}")
+
+
+def speed(sides, rounds):
+    sync, target = "saltutil.sync_all", f"ratio <= {0.35 if SALT_LINE >= 3008 else 0.6}"
+    compare(sides, rounds, "sync_all, 50 modules", target, sync)
+    compare(sides, rounds, "  refresh=False", target, sync, refresh=False)
+    compare(sides, rounds, "  saltenv=base refresh=False", "", sync, saltenv="base", refresh=False)
+    compare(sides, rounds, "  ours with wait=True, stock without", "", sync, {"wait": True})
+    refresh = "saltutil.refresh_pillar"
+    compare(sides, 2 * rounds, "refresh_pillar wait=True", "ratio <= 1.10", refresh, wait=True)
+    loads = [[side.minion.call("load_time.measure") for side in sides] for _ in range(rounds)]
+    stock, ours = (statistics.median(side) * 1000 for side in zip(*loads, strict=True))
+    row("load saltutil for find_job", f"{stock:.1f} ms", f"{ours:.1f} ms", "<= stock + 10 ms")
+
+
+def scale(sides, rounds):
+    for work, shape in (("50", [50]), ("500", [500]), ("50 + 20,000 files", [50, 20000])):
+        for side in sides:
+            side.modules(*shape)
+        if shape != [50]:
+            compare(sides, rounds // 3 or 1, f"sync_all, {work}", "ratio <= 1", "saltutil.sync_all")
+        peaks = (f"{side.minion.call('witness.peak_memory'):.0f} MB" for side in sides)
+        row(f"  peak memory of the job, {work}", *peaks, "")
+
+
+def burst(sides, _):
+    cells = []
+    for side in sides:
+        counter = side.master.write("counter", "0")
+        side.master.write("app.sls", SLOW_PILLAR.format(str(counter)), tree="pillar")
+        before, jobs = side.master.compiles(), []
+        for value in range(1, 13):
+            side.master.write("counter", str(value))
+            jobs.append(side.minion.begin("saltutil.refresh_pillar", wait=True))
+
+        def stale(value, job, minion=side.minion):
+            assert job.value()
+            return minion.call("witness.value") < value
+
+        with concurrent.futures.ThreadPoolExecutor(12) as pool:
+            count = sum(pool.map(stale, range(1, 13), jobs))
+        time.sleep(10)  # stock's callers return before their own refreshes have ended
+        cells.append(f"{side.master.compiles() - before}, {count}")
+        side.master.pillar(value=0)
+    row("12 callers, 2 s pillar: compiles, stale", *cells, "<= 3, 0")
+
+
+def leaks(sides, _):
+    def usage(side, refreshes):
+        for _ in range(refreshes):
+            side.minion.call("saltutil.refresh_pillar", wait=True)
+        # On 3007 a job's process, and the daemon's pipes to it, linger for about a minute.
+        daemon = side.minion.daemon()
+        until(lambda: not daemon.children(), "the jobs to exit", 200, 1)
+        time.sleep(2)
+        return daemon.memory_info().rss / 2**20, daemon.num_fds()
+
+    def measure(side):
+        return usage(side, 1), usage(side, 500)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        results = list(pool.map(measure, sides))
+    memory = (f"{a[0]:.1f} -> {b[0]:.1f} MB" for a, b in results)
+    row("daemon memory over 500 refreshes", *memory, "<= stock + 5 MB")
+    row("daemon descriptors", *(f"{a[1]} -> {b[1]}" for a, b in results), "flat")
+
+
+def push_to_live():
+    with Lab(lean=False) as lab:
+        fleet = Fleet(lab, "fleet", worker_threads=5)
+        for count in (1, 4, 16):
+            fleet.grow(count - len(fleet.minions), pillarenv="base")
+            seconds, compiles = [], []
+            for number in range(3):
+                name = f"release{count}_{number}"
+                fleet.release(name)
+                before, result = fleet.master.compiles(), fleet.roll_out().result()
+                assert result.ok, result.value
+                seconds.append(result.seconds)
+                compiles.append(fleet.master.compiles() - before)
+                assert all(each.call(f"{name}.says")[0] == name for each in fleet.minions)
+            took, note = statistics.median(seconds), f"compiles {statistics.median(compiles)}"
+            row(f"push to live, {count} minions", "", f"{took:.1f} s", "", note)
+
+
+def main():
+    paired = {part.__name__: part for part in (speed, burst, leaks, scale)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only", action="append", choices=[*paired, "fleet"])
+    options = parser.parse_args()
+    parts = options.only or [*paired, "fleet"]
+    print(
+        f"Salt {salt.version.__version__}, Python {platform.python_version()},",
+        os.cpu_count(),
+        "cores",
+    )
+    row("Work", "Stock", "saltutil-wait", "Target")
+    if chosen := [part for name, part in paired.items() if name in parts]:
+        with Lab(lean=False) as lab:
+            sides = [Side(lab, ours) for ours in (False, True)]
+            for part in chosen:
+                part(sides, options.rounds)
+    if "fleet" in parts:
+        push_to_live()
+
+
+if __name__ == "__main__":
+    main()

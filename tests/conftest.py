@@ -1,0 +1,37 @@
+import hypothesis
+import pytest
+import salt._logging
+
+from tests.lab import SALT_LINE
+from tests.lab.routes import PIP_ROUTES, ROUTES
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+# Salt keeps its early log records, and would print them at exit to a stream that pytest has closed.
+salt._logging.shutdown_temp_handler()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--route", choices=ROUTES, default="file_roots", help="how the override is installed"
+    )
+    parser.addoption(
+        "--share", action="store_true", help="leave each one_line test to the line that it names"
+    )
+
+
+def for_another_line(item):
+    marker = item.get_closest_marker("one_line")
+    return marker is not None and marker.args != (SALT_LINE,)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--share"):
+        config.hook.pytest_deselected(items=list(filter(for_another_line, items)))
+        items[:] = [item for item in items if not for_another_line(item)]
+    if config.getoption("--route") in (*PIP_ROUTES, "gitfs"):
+        for item in items:
+            if item.get_closest_marker("file_roots"):
+                item.add_marker(pytest.mark.skip(reason="edits the override in file_roots"))

@@ -1,0 +1,53 @@
+"""With damaged files or an unfamiliar Salt, stock behaviour remains and waiting fails."""
+
+import pytest
+import salt.fileclient
+import salt.minion
+import salt.utils.event
+from salt.exceptions import CommandExecutionError
+
+from tests.lab import REPO
+
+JOB_SIDE = sorted(
+    path.name
+    for path in REPO.glob("_modules/_*.py")
+    if path.stem not in ("_saltutil_hook", "_saltutil_connection", "_saltutil_queue")
+)
+
+
+@pytest.fixture
+def functions(load, code, tmp_path, monkeypatch):
+    monkeypatch.setattr(salt.utils.event.SaltEvent, "fire_event", lambda *args, **kwargs: True)
+    (tmp_path / "states/_modules").mkdir(parents=True)
+    (tmp_path / "states/_modules/fix.py").touch()
+    return load(
+        module_dirs=[str(code.parent)],
+        file_roots={"base": [str(tmp_path / "states")]},
+        extension_modules=str(tmp_path / "extmods"),
+    )
+
+
+def check(functions, advice):
+    with pytest.raises(CommandExecutionError, match=advice):
+        functions["saltutil.sync_modules"]("base", wait=True)
+    assert functions["saltutil.refresh_pillar"]() is True
+    assert functions["saltutil.sync_modules"]("base") == ["modules.fix"]
+
+
+@pytest.mark.parametrize("name", JOB_SIDE)
+def test_a_missing_sibling(functions, code, name):
+    (code / name).unlink()
+    check(functions, "sync_modules wait=False")
+
+
+def test_a_salt_without_the_hooked_methods(functions, monkeypatch):
+    monkeypatch.delattr(salt.minion.Minion, "pillar_schedule_refresh")
+    check(functions, "this Salt has no Minion.pillar_schedule_refresh")
+
+
+def test_a_file_client_that_has_changed(functions, monkeypatch):
+    file_list = salt.fileclient.RemoteClient.file_list
+    monkeypatch.setattr(
+        salt.fileclient.RemoteClient, "file_list", lambda self, saltenv: file_list(self, saltenv)
+    )
+    check(functions, "upgrade it, or pass wait=False")

@@ -1,0 +1,93 @@
+"""The override against stock saltutil, function by function."""
+
+import inspect
+
+import pytest
+import salt.loader
+import salt.modules.saltutil
+import salt.states.saltutil
+import salt.utils.args
+import salt.utils.event
+
+NEW = ["wait", "timeout", "details", "notify_master"]
+
+
+def public(module):
+    return sorted(n for n, f in vars(module).items() if inspect.isfunction(f) and n[0] != "_")
+
+
+STOCK = public(salt.modules.saltutil)
+WAITABLE = [name for name in STOCK if "refresh" in name or "sync" in name]
+
+
+@pytest.fixture(scope="module")
+def ours(load):
+    return load()
+
+
+@pytest.fixture(scope="module")
+def stock(load):
+    return load(stock=True)
+
+
+def test_it_offers_the_stock_functions_and_one_more(ours):
+    assert "saltutil.hook_status" in ours
+    offered = {name.partition(".")[2] for name in ours._dict if name.startswith("saltutil.")}
+    assert offered == {*STOCK, "hook_status"}
+    assert "CLI Example:" in ours["saltutil.hook_status"].__doc__
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_arguments_and_documentation(ours, stock, name):
+    mine, theirs = ours[f"saltutil.{name}"], stock[f"saltutil.{name}"]
+    new, old = map(salt.utils.args.get_function_argspec, (mine, theirs))
+    if name not in WAITABLE:
+        assert (new, mine.__doc__) == (old, theirs.__doc__)
+        return
+    assert new.args == old.args + [argument for argument in NEW if argument not in old.args]
+    assert (new.varargs, new.keywords) == (old.varargs, old.keywords)
+    for argument, mine_default, default in zip(old.args, new.defaults, old.defaults or ()):  # noqa: B905
+        assert mine_default == (None if argument in NEW else default)
+    assert mine.__doc__.startswith(theirs.__doc__.rstrip())
+    assert f"saltutil.{name} wait=True" in mine.__doc__
+
+
+def test_sys_doc(ours):
+    assert "Added by saltutil-wait" in ours["sys.doc"]("saltutil.sync_all")["saltutil.sync_all"]
+
+
+@pytest.mark.parametrize("name", WAITABLE)
+def test_without_wait_the_result_and_events_are_stocks(ours, stock, monkeypatch, name):
+    fired = []
+
+    def record(self, data, tag, timeout=None):
+        fired.append((tag, data))
+        return True
+
+    monkeypatch.setattr(salt.utils.event.SaltEvent, "fire_event", record)
+    args = ["base", True][: 1 if name == "sync_sdb" else 2] if name.startswith("sync") else []
+
+    def observe(loader):
+        fired.clear()
+        return loader[f"saltutil.{name}"](*args), list(fired)
+
+    assert observe(ours) == observe(stock)
+
+
+def test_the_other_functions_work_in_our_namespace(ours, stock):
+    for name, args in (("running", []), ("find_job", ["1"]), ("find_cached_job", ["1"])):
+        assert ours[f"saltutil.{name}"](*args) == stock[f"saltutil.{name}"](*args)
+
+
+def test_the_states_join_the_stock_ones(ours):
+    states = salt.loader.states(ours.opts, ours, {}, {})
+    for name in ("refresh_pillar", "refresh_grains", "refresh_modules"):
+        assert f"saltutil.{name}" in states
+    for name in public(salt.states.saltutil):
+        assert states[f"saltutil.{name}"].__code__.co_filename == salt.states.saltutil.__file__
+
+
+def test_the_states_refuse_to_run_on_the_stock_module(ours, stock):
+    result = salt.loader.states(ours.opts, stock, {}, {})["saltutil.refresh_pillar"]("x")
+    assert result["result"] is False
+    assert "needs saltutil-wait's _modules" in result["comment"]

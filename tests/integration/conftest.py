@@ -1,0 +1,87 @@
+import pytest
+
+from tests.lab import Lab, until
+from tests.lab.routes import Route
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and "lab" in item.funcargs:
+        for daemon in item.funcargs["lab"].daemons:
+            if daemon.process is not None:
+                report.sections.append((f"log of {daemon.id}", daemon.log()[-6000:]))
+    return report
+
+
+@pytest.fixture(scope="session")
+def lab():
+    with Lab() as lab:
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def route(request, lab):
+    return Route(request.config.getoption("--route"), lab)
+
+
+@pytest.fixture(scope="session")
+def shared_master(route):
+    return route.started(route.master())
+
+
+@pytest.fixture(scope="session")
+def shared_minion(lab, shared_master):
+    return lab.minion(shared_master).start().deliver()
+
+
+def served(master):
+    return {path: path.read_bytes() for path in master.root.glob("*-tree/**/*") if path.is_file()}
+
+
+@pytest.fixture
+def master(shared_master):
+    """The shared master. Its trees are put back after each test."""
+    before = served(shared_master)
+    yield shared_master
+    shared_master.relay.open_gates()
+    after = served(shared_master)
+    for path in after.keys() - before.keys():
+        path.unlink()
+    for path, content in before.items():
+        if after.get(path) != content:
+            path.write_bytes(content)
+
+
+@pytest.fixture
+def minion(shared_minion, master, route):
+    """The shared minion. A test that changes its code or grains cleans up with ``resync``."""
+    yield shared_minion
+    master.relay.open_gates()
+    if route.name != "stock":
+        until(lambda: shared_minion.waiting() == 0, "the test's refreshes to end")
+
+
+@pytest.fixture
+def resync(shared_minion):
+    """Ask for this before ``minion``, so that it runs after the trees are put back."""
+    yield
+    (shared_minion.conf / "grains").unlink(missing_ok=True)
+    shared_minion.call("saltutil.sync_all", wait=True)
+
+
+@pytest.fixture
+def own(lab, route, shared_master, shared_minion):
+    """Makes daemons for one test, and ends them after it."""
+
+    class Own:
+        def master(self, **config):
+            return route.started(route.master(**config))
+
+        def minion(self, *masters, **config):
+            return lab.minion(*masters, **config).start().deliver()
+
+    first = len(lab.daemons)
+    yield Own()
+    for daemon in lab.daemons[first:]:
+        daemon.kill()

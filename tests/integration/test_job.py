@@ -1,0 +1,256 @@
+"""The rest of the calling job sees the refresh."""
+
+import pytest
+
+from tests.lab import SALT_LINE, own_files
+from tests.lab.manual import example
+
+NEW_STYLE = {"module.run": [{"saltutil.refresh_pillar": [{"wait": True}]}]}
+OLD_STYLE = {"module.run": [{"name": "saltutil.refresh_pillar"}, {"wait": True}]}
+
+
+def edit(path, contents):
+    return {"file.managed": [{"name": str(path)}, {"contents": contents}, {"makedirs": True}]}
+
+
+def run(function, *args):
+    return {"module.run": [{function: list(args)}]}
+
+
+def by_id(result):
+    return {state["__id__"]: state for state in result.values()}
+
+
+def returned(state):
+    return next(iter(state["changes"].values()))
+
+
+@pytest.mark.parametrize("refresh", [NEW_STYLE, OLD_STYLE], ids=["new-style", "old-style"])
+def test_every_reader_in_a_state_run(master, minion, tmp_path, refresh):
+    master.pillar(release="one", dropped="yes")
+    master.write("release.j2", "{{ pillar.release }} {{ salt['pillar.get']('release') }}")
+    is_two = [{"fun": "match.pillar", "tgt": "release:two"}]
+    template = [{"name": str(tmp_path / "template")}, {"source": "salt://release.j2"}]
+    slot = "__slot__:salt:probe.pillar(release)"
+    states = {
+        "edit": edit(master.path("app.sls", tree="pillar"), "release: two"),
+        "refresh": refresh,
+        "function": run("probe.seen", "release"),
+        "dropped": run("probe.seen", "dropped"),
+        "masked": run("pillar.get", "release"),
+        "contents": {
+            "file.managed": [{"name": str(tmp_path / "c")}, {"contents_pillar": "release"}]
+        },
+        "template": {"file.managed": [*template, {"template": "jinja"}]},
+        "slot": edit(tmp_path / "slot", slot),
+        "onlyif": {"test.succeed_with_changes": [{"onlyif": is_two}]},
+        "unless": {"test.fail_without_changes": [{"unless": is_two}]},
+    }
+    master.write("run.sls", states)
+    result = by_id(minion.call("state.apply", "run"))
+    assert returned(result["function"]) == dict(pillar="two", opts="two", raw="two", grain=None)
+    assert set(returned(result["dropped"]).values()) == {None}
+    assert (returned(result["masked"]) == "two") == (SALT_LINE < 3008)
+    written = {path.name: path.read_text().strip() for path in tmp_path.iterdir()}
+    assert written == {"c": "two", "template": "two two", "slot": "two"}
+    assert result["onlyif"]["changes"]
+
+
+def test_synced_code_and_grains_in_the_same_run(resync, master, minion):
+    master.write("_modules/tool.py", "import helper\ndef says(): return 'v1', helper.WORD")
+    master.write("_utils/helper.py", "WORD = 'h1'")
+    state = "def ok(name): return dict(name=name, result=True, changes={}, comment='ran')"
+    master.write(
+        "run.sls",
+        {
+            "before": run("tool.says"),
+            "module": edit(
+                master.path("_modules/tool.py"),
+                "import helper\ndef says(): return 'v2', helper.WORD",
+            ),
+            "helper": edit(master.path("_utils/helper.py"), "WORD = 'h2'"),
+            "state": edit(master.path("_states/fresh.py"), state),
+            "grain": edit(master.path("_grains/rack.py"), "def rack(): return {'rack': 'r7'}"),
+            "sync": {"saltutil.sync_all": [{"wait": True}]},
+            "after": run("tool.says"),
+            "new state": {"fresh.ok": []},
+            "new grain": run("probe.seen", "rack"),
+        },
+    )
+    minion.call("saltutil.sync_all", wait=True)
+    result = by_id(minion.call("state.apply", "run"))
+    assert (returned(result["before"]), returned(result["after"])) == (["v1", "h1"], ["v2", "h2"])
+    assert result["new state"]["comment"] == "ran"
+    assert returned(result["new grain"])["grain"] == "r7"
+
+
+def test_a_helper_that_the_daemon_imported_is_reloaded(resync, master, minion):
+    master.write("_grains/rack.py", "import racks\ndef rack(): return {'rack': racks.NAME}")
+    for name in ("r1", "r2"):
+        master.write("_utils/racks.py", f"NAME = {name!r}")
+        minion.call("saltutil.sync_all", refresh=False)
+        minion.call("saltutil.sync_all", wait=True)
+        assert minion.call("probe.grain", "rack") == name
+
+
+def test_the_run_keeps_its_environments_and_override(master, minion):
+    master.pillar(where="base")
+    master.write("top.sls", {"prod": {"*": ["app"]}}, tree="pillar", env="prod")
+    master.write("app.sls", {"where": "prod-1"}, tree="pillar", env="prod")
+    states = {
+        "edit": edit(master.path("app.sls", "prod", "pillar"), "where: prod-2\nmine: master"),
+        "refresh": NEW_STYLE,
+        "where": run("probe.pillar", "where"),
+        "mine": run("probe.pillar", "mine"),
+        "saltenv": run("config.option", "saltenv"),
+    }
+    master.write("run.sls", states, env="prod")
+    before = master.compiles()
+    kwargs = {"saltenv": "prod", "pillarenv": "prod", "pillar": {"mine": "cli"}}
+    result = by_id(minion.call("state.apply", "run", **kwargs))
+    assert [returned(result[key]) for key in ("where", "mine", "saltenv")] == [
+        "prod-2",
+        "cli",
+        "prod",
+    ]
+    assert master.compiles() - before == 3  # the run's first, its second, and the daemon's
+    assert minion.call("probe.pillar", "mine") != "cli"
+
+
+def test_a_custom_function(resync, master, minion):
+    master.write("_modules/tool.py", "def says(): return 'synced'")
+    master.write("_grains/rack.py", "def rack(): return {'key': 'grain'}")
+    master.pillar(key="new")
+    assert minion.call("probe.around", "sync_all", "key", then="tool.says") == {
+        **dict.fromkeys(("pillar", "opts", "raw"), "new"),
+        "grain": "grain",
+        "held": "works",
+        "then": "synced",
+    }
+
+
+def test_a_compound_job(master, minion):
+    master.pillar(key="compound")
+    wait = [{"wait": True, "__kwarg__": True}]
+    result = minion.call(
+        ["match.pillar", "saltutil.refresh_pillar", "probe.seen"], ["a:b"], wait, ["key"]
+    )
+    assert result["probe.seen"] == dict(
+        pillar="compound", opts="compound", raw="compound", grain=None
+    )
+
+
+def test_the_manuals_first_example_through_salt_call(master, minion, tmp_path):
+    master.pillar(release="one")
+    paths = {
+        "/srv/pillar/app.sls": master.path("app.sls", tree="pillar"),
+        "/etc/app-release": tmp_path / "release",
+    }
+    master.write("run.sls", example("edit-refresh-use", paths))
+    minion.salt_call("state.apply", "run").value()
+    assert (tmp_path / "release").read_text() == "two\n"
+    assert minion.call("probe.pillar", "release") == "two"
+
+
+def test_the_manuals_way_around_rendered_jinja(master, minion, tmp_path):
+    master.pillar(release="one")
+    paths = {"/srv/pillar/app.sls": master.path("app.sls", tree="pillar")}
+    master.write("run.sls", example("second-render", paths))
+    master.write("deploy.sls", {"use": edit(tmp_path / "out", "{{ pillar.release }}")})
+    minion.call("state.apply", "run")
+    assert (tmp_path / "out").read_text() == "two\n"
+
+
+def test_a_call_from_jinja_or_a_slot(master, minion, tmp_path):
+    master.pillar(release="one")
+    master.write("source.txt", "found")
+    pillar = master.path("app.sls", tree="pillar")
+    master.write(
+        "run.sls",
+        f"""
+        {{% do salt['file.write']('{pillar}', 'release: two') %}}
+        {{% do salt['saltutil.refresh_pillar'](wait=True) %}}
+        {tmp_path}/{{{{ salt['probe.pillar']('release') }}}}:
+          file.managed:
+            - source: salt://source.txt
+            - makedirs: __slot__:salt:saltutil.refresh_modules(wait=True)
+        """,
+    )
+    minion.call("state.apply", "run")
+    assert (tmp_path / "two").read_text() == "found"
+
+
+def test_masterless_salt_call(lab, route, own, tmp_path):
+    tree = route.master()  # never started: it only lends its folders
+    minion = lab.minion(
+        tree,
+        file_client="local",
+        fileserver_list_cache_time=0,
+        file_roots={"base": [str(tree.path())]},
+        pillar_roots={"base": [str(tree.path(tree="pillar"))]},
+    )
+    tree.pillar(release="one", dropped="yes")
+    states = {
+        "edit": edit(tree.path("app.sls", tree="pillar"), "release: two"),
+        "refresh": {"module.run": [{"saltutil.sync_all": [{"wait": True}, {"timeout": 0}]}]},
+        "items": run("pillar.ls"),
+        "use": {"file.managed": [{"name": str(tmp_path / "out")}, {"contents_pillar": "release"}]},
+    }
+    tree.write("run.sls", states)
+    if route.name == "gitfs":
+        tree.serve(own_files())
+    minion.salt_call("saltutil.sync_all").value()
+    result = by_id(minion.salt_call("state.apply", "run").value())
+    assert returned(result["items"]) == ["release"]
+    assert (tmp_path / "out").read_text() == "two\n"
+
+
+@pytest.mark.one_line(3007)
+def test_a_grain_that_needs_the_main_thread_or_hangs(resync, master, minion, tmp_path):
+    hang = tmp_path / "hang"
+    grain = f"""
+        import os, signal, time
+        def rack():
+            while os.path.exists({str(hang)!r}) and os.getpid() != {minion.daemon().pid}:
+                time.sleep(0.05)
+            signal.signal(signal.SIGUSR2, signal.getsignal(signal.SIGUSR2))
+            return {{"rack": "r7"}}
+        """
+    master.write("_grains/rack.py", grain)
+    assert minion.call("probe.around", "sync_grains", "rack")["grain"] == "r7"
+    wait = [{"wait": True, "timeout": 2, "__kwarg__": True}]
+    result = minion.begin(["file.touch", "saltutil.refresh_grains"], [str(hang)], wait).result()
+    hang.unlink()
+    error = result.value["saltutil.refresh_grains"]
+    assert "timed out after 2 s waiting for this job's grains" in error
+
+
+def test_a_call_in_onlyif_keeps_the_states_dry_run_and_provider(resync, master, minion, tmp_path):
+    master.write("_modules/other.py", "def echo(text): return 'provided'")
+    says = "dict(name=name, result=True, changes={}, comment=__salt__['test.echo']('own'))"
+    master.write("_states/custom.py", f"def says(name, **kwargs): return {says}")
+    minion.call("saltutil.sync_all", wait=True)
+    onlyif = {"onlyif": [{"fun": "saltutil.refresh_modules", "wait": True}]}
+    states = {
+        "first": {"test.succeed_with_changes": [{"prereq": ["file"]}]},
+        "file": {"file.managed": [{"name": str(tmp_path / "out")}, {"contents": "x"}, onlyif]},
+        "echo": {"custom.says": [{"provider": [{"test": "other"}]}, onlyif]},
+    }
+    master.write("run.sls", states)
+    result = by_id(minion.call("state.apply", "run"))
+    assert result["first"]["changes"] and result["file"]["changes"]
+    assert result["echo"]["comment"] == "provided"
+
+
+@pytest.mark.skipif(SALT_LINE < 3007, reason="stock 3006 cannot pickle a spawned parallel state")
+def test_a_spawned_parallel_state_after_the_refresh(master, minion):
+    master.pillar(value="old")
+    read = [{"probe.pillar": ["value"]}, {"parallel": True}, {"require": ["refresh"]}]
+    states = {
+        "edit": edit(master.path("app.sls", tree="pillar"), "value: new"),
+        "refresh": NEW_STYLE,
+        "read": {"module.run": read},
+    }
+    master.write("run.sls", states)
+    result = minion.command("salt_call", "state.apply", "run", LAB_SPAWN="1").value()
+    assert returned(by_id(result)["read"]) == "new"

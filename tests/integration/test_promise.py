@@ -1,0 +1,193 @@
+"""Success means live, and everything else is a loud failure."""
+
+import pytest
+
+from tests.lab import until
+
+SECRET = "s3cret-9f2c"
+
+
+def test_new_pillar_is_live_and_matches_after_one_compile(master, minion):
+    master.pillar(role="web")
+    before = master.compiles()
+    assert minion.call("saltutil.refresh_pillar", wait=True) is True
+    assert master.compiles() - before == 1
+    assert minion.matches("I", "role:web")
+    assert minion.call("probe.pillar", "role") == "web"
+
+
+def test_code_then_grains_then_pillar(resync, master, minion):
+    master.write("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
+    master.write("_modules/fresh.py", "def says(): return __pillar__['place']")
+    master.write("app.sls", "place: in-{{ grains.get('rack') }}", tree="pillar")
+    result = minion.call("saltutil.sync_all", wait=True)
+    assert (result["grains"], result["modules"]) == (["grains.rack"], ["modules.fresh"])
+    assert minion.matches("G", "rack:r7")
+    assert minion.call("fresh.says") == "in-r7"
+
+
+def test_refresh_grains_with_and_without_pillar(resync, master, minion):
+    master.write("app.sls", "place: in-{{ grains.get('rack') }}", tree="pillar")
+    (minion.conf / "grains").write_text("rack: r1")
+    assert minion.call("saltutil.refresh_grains", wait=True, timeout=60) is True
+    assert minion.matches("I", "place:in-r1")
+    (minion.conf / "grains").write_text("rack: r2")
+    assert minion.call("saltutil.refresh_grains", wait=True, refresh_pillar=False) is True
+    assert minion.call("probe.grain", "rack") == "r2"
+    assert minion.call("probe.pillar", "place") == "in-r1"
+
+
+def test_sync_without_refresh_only_copies(resync, master, minion):
+    master.write("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
+    before = master.compiles()
+    result = minion.call("saltutil.sync_all", saltenv="base", wait=True, refresh=False)
+    assert result["grains"] == ["grains.rack"]
+    assert master.compiles() == before
+    assert minion.call("probe.grain", "rack") is None
+
+
+def test_without_wait_the_call_returns_first(master, minion):
+    master.pillar(value="async")
+    gate = master.relay.hold()
+    assert minion.call("saltutil.refresh_pillar", wait="False") is True
+    gate.reached()
+    assert minion.call("probe.pillar", "value") != "async"
+    gate.open()
+    until(lambda: minion.call("probe.pillar", "value") == "async")
+
+
+def test_timeout_fails_and_the_refresh_still_lands(master, minion):
+    master.pillar(value="late")
+    gate = master.relay.hold()
+    error = minion.fail("saltutil.refresh_pillar", wait=True, timeout=2)
+    assert "timed out after 2 s waiting for" in error
+    assert "may still land" in error
+    gate.open()
+    until(lambda: minion.call("probe.pillar", "value") == "late")
+    assert minion.waiting() == 0
+
+
+def test_render_error_fails_the_cli_module_run_and_salt_function(master, minion):
+    call = {"saltutil.refresh_pillar": [{"wait": True}]}
+    function = [{"name": "saltutil.refresh_pillar"}, {"tgt": minion.id}, {"kwarg": {"wait": True}}]
+    pillar = str(master.path("app.sls", tree="pillar"))
+    master.write("orchestrate.sls", {"refresh": {"salt.function": function}})
+    master.write(
+        "run.sls",
+        {
+            "break": {"file.managed": [{"name": pillar}, {"contents": "a: [b"}]},
+            "refresh": {"module.run": [call]},
+        },
+    )
+    cause = "the pillar failed to render: Rendering SLS"
+    assert cause in minion.fail("state.apply", "run")
+    cli = master.command("salt_main", minion.id, "saltutil.refresh_pillar", "wait=True")
+    assert cause in cli.error()
+    master.write("top.sls", {"base": {minion.id: ["app"]}}, tree="pillar")
+    assert cause in master.command("salt_run", "state.orchestrate", "orchestrate").error()
+    master.pillar()
+    assert minion.call("saltutil.refresh_pillar", wait=True) is True
+
+
+def test_an_earlier_refresh_does_not_answer_for_ours(master, minion):
+    minion.call("saltutil.refresh_pillar", wait=True)
+    master.pillar(value="old")
+    earlier, ours = master.relay.hold(), master.relay.hold()
+    minion.call("saltutil.refresh_pillar")
+    earlier.reached()
+    master.pillar(value="new")
+    job = minion.begin("saltutil.refresh_pillar", wait=True)
+    ours.reached()  # the hook gives up on the earlier one after its patience
+    earlier.open()
+    until(lambda: minion.call("probe.pillar", "value") == "old")
+    assert minion.call("test.ping") and not job.done()
+    ours.open()
+    assert job.value() is True
+    assert minion.call("probe.pillar", "value") == "new"
+
+
+@pytest.mark.parametrize("hooked", [True, False], ids=["queued", "before-the-hook"])
+def test_an_older_slower_refresh_cannot_undo_ours(master, own, hooked):
+    minion = own.minion(master)
+    if hooked:
+        minion.call("saltutil.refresh_pillar", wait=True)
+    master.pillar(value="old")
+    older = master.relay.hold()
+    minion.call("saltutil.refresh_pillar")
+    older.reached()
+    master.pillar(value="new")
+    assert minion.call("saltutil.refresh_pillar", wait=True) is True
+    before = master.compiles()
+    older.open()
+
+    def settled():
+        return (
+            "dropped a late pillar" in minion.log() or minion.call("probe.pillar", "value") != "new"
+        )
+
+    until(settled)
+    assert minion.call("probe.pillar", "value") == "new"
+    until(lambda: master.compiles() > before, "the compile that repairs the master's caches")
+
+
+def test_callers_share_the_next_compile(master, minion):
+    minion.call("saltutil.refresh_pillar", wait=True)
+    gate, before = master.relay.hold(), master.compiles()
+    minion.call("saltutil.refresh_pillar")
+    gate.reached()
+    master.pillar(value="shared")
+    minion.call(["saltutil.refresh_pillar"] * 8, *[[]] * 8)
+    job = minion.begin("saltutil.refresh_pillar", wait=True)
+    until(lambda: job.done() or minion.waiting() in (0, 10))
+    gate.open()
+    assert job.value() is True
+    assert minion.call("probe.pillar", "value") == "shared"
+    # Two, unless the machine is so slow that the queue's patience runs out. Stock Salt: ten.
+    assert master.compiles() - before <= 5
+
+
+@pytest.mark.parametrize("local", [[], ["--local"]], ids=["remote", "local"])
+def test_salt_call_without_a_daemon_succeeds(lab, master, own, local):
+    minion = lab.minion(master)
+    minion.salt_call("saltutil.sync_all").value()
+    # With no limit, sitting the timeout out would never end.
+    arguments = "saltutil.refresh_pillar", "wait=True", "timeout=0", "details=True"
+    details = minion.salt_call(*local, *arguments).value()
+    assert (details["return"], details["masters"]) == (True, {})
+
+
+def test_salt_call_without_a_daemon_reports_a_broken_pillar(lab, master, own):
+    minion = lab.minion(master)
+    minion.salt_call("saltutil.sync_all").value()
+    master.write("app.sls", "a: [b", tree="pillar")
+    assert "Rendering SLS 'app'" in minion.salt_call("saltutil.refresh_pillar", "wait=1").error()
+
+
+def test_bad_arguments_stop_before_anything_happens(master, minion):
+    before = master.requests()
+    assert "wait must be" in minion.fail("saltutil.sync_all", wait="maybe")
+    assert "timeout must be" in minion.fail("saltutil.refresh_pillar", wait=True, timeout=-1)
+    assert set(master.requests() - before) == {"_return"}
+
+
+def test_no_pillar_value_reaches_a_bus_a_log_or_the_disk(own):
+    master = own.master(pillar_safe_render_error=False)
+    schedule = {"job": {"function": "test.echo", "args": [SECRET], "days": 9}}
+    master.pillar(password=SECRET, schedule=schedule)
+    minion = own.minion(master, log_level_logfile="debug")
+    # As it starts, stock Salt logs the whole schedule at this level.
+    (minion.root / "logs" / "minion.log").write_text("")
+    with master.tap() as master_bus, minion.tap() as minion_bus:
+        master.pillar(password=f"{SECRET}-2", schedule=schedule)
+        kwargs = {"wait": True, "details": True, "notify_master": True}
+        details = minion.call("saltutil.refresh_pillar", **kwargs)
+        master.write("app.sls", f"password: {SECRET}-3\nb: {{{{ nope }}}}", tree="pillar")
+        error = minion.fail("saltutil.refresh_pillar", **kwargs)
+        until(lambda: b"refresh/failed" in master_bus)
+    assert details["changed"]["pillar"] == ["password"]
+    assert "Rendering SLS 'app' failed, render error" in error
+    assert b"saltutil_wait/done" in minion_bus
+    assert SECRET.encode() not in minion_bus + master_bus
+    files = (path for path in minion.root.rglob("*") if path.is_file())
+    assert [line for line in minion.log().splitlines() if SECRET in line] == []
+    assert [path for path in files if SECRET.encode() in path.read_bytes()] == []

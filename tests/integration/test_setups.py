@@ -1,0 +1,284 @@
+"""The same promise on every kind of minion."""
+
+import getpass
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from tests.lab import REPO, SALT_LINE, own_files, until, written
+from tests.lab.daemons import free_port, listening, write
+from tests.lab.routes import PIP_ROUTES, run
+
+WAIT = {"wait": True, "__kwarg__": True}
+
+
+def keeps_the_promise(master, target, tmp_path):
+    master.write("app.sls", "value: {{ grains.get('rack') }}", tree="pillar")
+    for rack in ("r1", "r2"):
+        master.write(
+            "_grains/rack.py", f"__proxyenabled__ = ['*']\nrack = lambda: dict(rack={rack!r})"
+        )
+        assert target.call("saltutil.sync_all", wait=True)["grains"] in (["grains.rack"], [])
+        assert target.matches("I", f"value:{rack}")
+        assert target.call("probe.seen", "value")["opts"] == rack
+    master.pillar(value="compound")
+    result = target.call(["saltutil.refresh_pillar", "probe.pillar"], [WAIT], ["value"])
+    assert result["probe.pillar"] == "compound"
+    master.edit_refresh_use(tmp_path / "out")
+    target.call("state.apply", "run")
+    assert (tmp_path / "out").read_text() == "edited\n"
+    assert target.call("probe.pillar", "value") == "edited"
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"multiprocessing": False},
+        {"ipc_mode": "tcp", "grains_cache": True, "schedule": {"enabled": False}},
+    ],
+    ids=["threads", "tcp-ipc-grains-cache-no-scheduler"],
+)
+def test_configurations(master, own, tmp_path, config):
+    keeps_the_promise(master, own.minion(master, **config), tmp_path)
+
+
+def test_spawned_jobs(lab, master, own, tmp_path):
+    minion = lab.minion(master)
+    minion.environment["LAB_SPAWN"] = "1"
+    minion.start().deliver()
+    keeps_the_promise(master, minion, tmp_path)
+    assert minion.call("probe.daemon")["wrapped"] == 0, "the job was forked, not spawned"
+
+
+def test_tcp_transport(own, tmp_path):
+    master = own.master(transport="tcp")
+    keeps_the_promise(master, own.minion(master), tmp_path)
+
+
+def test_whitelist_modules(master, own):
+    minion = own.minion(master, whitelist_modules=["saltutil", "test", "probe", "config"])
+    master.pillar(value="allowed")
+    assert minion.call("saltutil.sync_all", wait=True)
+    assert minion.call("probe.pillar", "value") == "allowed"
+
+
+@pytest.mark.one_line(3007)
+def test_non_root_minion(lab, master, own):
+    minion = lab.minion(master)
+    if os.geteuid() == 0:
+        minion.configure(user="nobody")
+        minion.launcher = [
+            *("setpriv", "--reuid=nobody", "--clear-groups", "--regid=65534"),
+            # Only so that it can read a Python that is installed under root's home.
+            *("--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"),
+        ]
+        run("chown", "-R", "nobody", minion.root)
+    minion.start().deliver()
+    assert minion.daemon().uids().effective != 0
+    master.pillar(value="unprivileged")
+    minion.call("saltutil.sync_all", wait=True)
+    assert minion.call("probe.pillar", "value") == "unprivileged"
+
+
+def test_blackout(master, own):
+    minion = own.minion(master)
+    master.pillar(minion_blackout=True)
+    minion.kill()
+    minion.start()
+    assert "blackout" in minion.fail("test.ping")
+    master.pillar()
+    assert minion.call("saltutil.refresh_pillar", wait=True) is True
+    assert minion.call("test.ping")
+
+
+def test_startup_states(master, own, tmp_path):
+    minion = own.minion(master)
+    master.pillar(value="one")
+    master.edit_refresh_use(tmp_path / "out")
+    minion.kill()
+    minion.configure(startup_states="sls", sls_list=["run"])
+    minion.start()
+    assert written(tmp_path / "out") == "edited\n"
+    assert minion.call("probe.pillar", "value") == "edited"
+
+
+def test_a_call_waits_for_a_minion_that_is_not_ready(master, own):
+    minion = own.minion(master)
+    minion.kill()
+    gate = master.relay.hold()
+    minion.launch()
+    gate.reached()
+    master.pillar(value="after the start")
+    with minion.tap() as bus:
+        call = minion.salt_call("--local", "saltutil.refresh_pillar", "wait=True", "timeout=60")
+        until(lambda: b"saltutil_wait/probe" in bus)
+    gate.open()
+    assert call.value() is True
+    minion.answers()
+    assert minion.call("probe.pillar", "value") == "after the start"
+
+
+def test_masterless_daemon_never_reports_a_false_success(master, own):
+    minion = own.minion(master)
+    minion.kill()
+    minion.configure(master_type="disable")
+    minion.launch()
+    until(
+        lambda: minion.salt_call("--local", "saltutil.hook_status").value()["daemon"] == "running"
+    )
+    error = minion.salt_call("--local", "saltutil.refresh_pillar", "wait=True").error()
+    assert "masterless (master_type: disable)" in error
+    assert minion.salt_call("--local", "saltutil.refresh_modules", "wait=True").value() is True
+
+
+@pytest.mark.skipif(SALT_LINE >= 3008, reason="on stock 3008.4 such a daemon never becomes ready")
+def test_a_daemon_with_local_pillar_drops_old_keys_and_errors(lab, route, master, own):
+    master.pillar(dropped="yes")
+    roots = {
+        "file_roots": {"base": [str(master.path())]},
+        "pillar_roots": {"base": [str(master.path(tree="pillar"))]},
+    }
+    if route.name == "gitfs":
+        master.serve(own_files())
+    minion = own.minion(master, file_client="local", **roots)
+    master.write("app.sls", "a: [b", tree="pillar")
+    assert "failed to render" in minion.fail("saltutil.refresh_pillar", wait=True)
+    master.pillar(value="repaired")
+    assert minion.call("saltutil.refresh_pillar", wait=True) is True
+    assert minion.call("pillar.raw") == {"value": "repaired", "schedule": {}}
+
+
+def test_a_call_from_an_engine(lab, master, own, tmp_path):
+    engine = f"""
+        import pathlib, time
+        def start():
+            folder = pathlib.Path({str(tmp_path)!r})
+            while not (folder / "go").exists():
+                time.sleep(0.05)
+            synced = __salt__["saltutil.sync_all"](wait=True)["modules"]
+            (folder / "out").write_text(f"{{synced}} {{__salt__['tool.says']()}}")
+            time.sleep(600)
+        """
+    master.write("_engines/caller.py", engine)
+    minion = lab.minion(master, engines=[{"caller": {}}])
+    minion.salt_call("saltutil.sync_all").value()
+    minion.start()
+    master.write("_modules/tool.py", "def says(): return __pillar__['value']")
+    master.pillar(value="new")
+    (tmp_path / "go").touch()
+    assert written(tmp_path / "out") == "['modules.tool'] new"
+    assert minion.call("tool.says") == "new"
+
+
+def test_the_daemons_own_loop_never_blocks(master, own, tmp_path):
+    beacon = f"""
+        import pathlib
+        from salt.exceptions import CommandExecutionError
+        def validate(config): return True, ""
+        def beacon(config):
+            out = pathlib.Path({str(tmp_path / "beacon")!r})
+            if not out.exists() and "saltutil.hook_status" in __salt__:
+                default = __salt__["saltutil.refresh_modules"](notify_master=True)
+                try:
+                    __salt__["saltutil.refresh_pillar"](wait=True, timeout=0)
+                except CommandExecutionError as exc:
+                    out.write_text(f"{{default}} {{exc}}")
+            return []
+        """
+    master.write("_beacons/caller.py", beacon)
+    config = {"saltutil.wait": True, "run_schedule_jobs_in_background": False}
+    with master.tap() as bus:
+        minion = own.minion(master, beacons={"caller": [{"interval": 1}]}, **config)
+        report = written(tmp_path / "beacon")
+        until(lambda: f"salt/minion/{minion.id}/refresh/complete".encode() in bus)
+    assert report.startswith("True saltutil.refresh_pillar cannot wait here")
+    job = {"function": "saltutil.sync_all", "kwargs": {"wait": True, "timeout": 0}, "seconds": 1}
+    minion.call("event.fire", {"func": "reload", "schedule": {"sync": job}}, "manage_schedule")
+    until(lambda: "saltutil.sync_all cannot wait here" in minion.log())
+    assert minion.call("saltutil.refresh_pillar") is True
+
+
+def started_proxy(lab, route, name, master, **config):
+    proxy = lab.proxy(name, master, **{"saltutil.wait": True}, **config)
+    # Stock 3008.4 hangs in a proxy's first sync, so there the override has to be in place already.
+    if SALT_LINE >= 3008 and route.name not in PIP_ROUTES:
+        shutil.copytree(REPO / "_modules", proxy.extmods / "modules")
+    return proxy.start()
+
+
+def test_proxy_minion(lab, route, master, own, tmp_path):
+    proxy = started_proxy(lab, route, "device", master, proxy={"proxytype": "dummy"})
+    keeps_the_promise(master, proxy, tmp_path)
+
+
+def test_deltaproxy_refreshes_the_sub_proxy_that_was_asked(lab, route, master, own):
+    ids = ["sub1", "sub2"]
+
+    def pillar(value):
+        control = {"proxy": {"proxytype": "deltaproxy", "ids": ids}, "value": value}
+        master.write("control.sls", control, tree="pillar")
+        master.pillar(proxy={"proxytype": "dummy"}, value=value)
+
+    master.write("top.sls", {"base": {"control": ["control"], "sub*": ["app"]}}, tree="pillar")
+    pillar("old")
+    # On 3006.29 and 3007.16, stock Salt blocks for a minute here, waiting on its own loop.
+    control = started_proxy(lab, route, "control", master, metaproxy="deltaproxy")
+    asked, other = (master.target(name) for name in ids)
+    asked.answers()
+    pillar("new")
+    assert asked.call("saltutil.refresh_pillar", wait=True) is True
+    assert asked.matches("I", "value:new")
+    values = [target.call("probe.pillar", "value") for target in (asked, other, control)]
+    assert values == ["new", "old", "old"]
+    assert control.call("saltutil.refresh_pillar") is True
+    assert control.call("probe.pillar", "value") == "new"
+
+
+@pytest.mark.file_roots
+@pytest.mark.skipif(not os.path.exists("/usr/sbin/sshd"), reason="needs an OpenSSH server")
+def test_salt_ssh(lab, master, tmp_path):
+    port, key = free_port(), tmp_path / "key"
+    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
+    if os.geteuid() == 0:
+        os.makedirs("/run/sshd", exist_ok=True)
+    options = {
+        "ListenAddress": f"127.0.0.1:{port}",
+        "HostKey": key,
+        "AuthorizedKeysFile": f"{key}.pub",
+        "PidFile": "none",
+        "StrictModes": "no",
+        "PasswordAuthentication": "no",
+        "Subsystem": "sftp internal-sftp",
+        "SetEnv": f"PATH={os.path.dirname(lab.python)}:{os.defpath}",
+    }
+    config = write(tmp_path / "sshd_config", "".join(f"{k} {v}\n" for k, v in options.items()))
+    host = {"host": "127.0.0.1", "port": port, "user": getpass.getuser(), "priv": str(key)}
+    host.update(thin_dir=str(tmp_path / "thin"), grains={"roster": "kept"})
+    host.update(set_path=f"{os.path.dirname(lab.python)}:$PATH")
+    host.update(ssh_options=["StrictHostKeyChecking=no", f"UserKnownHostsFile={tmp_path}/known"])
+    roster = write(tmp_path / "roster", {"target": host})
+    master.pillar(value="shipped")
+    master.write(
+        "run.sls",
+        {
+            "before": {"module.run": [{"probe.grain": ["roster"]}]},
+            "refresh": {"module.run": [{"saltutil.sync_all": [{"wait": True}, {"timeout": 0}]}]},
+            "state": {"saltutil.refresh_grains": []},
+            "read": {"module.run": [{"probe.pillar": ["value"]}, {"probe.grain": ["roster"]}]},
+        },
+    )
+    sshd = subprocess.Popen(["/usr/sbin/sshd", "-D", "-f", config])
+    try:
+        until(lambda: listening("127.0.0.1", port))
+        ssh = "salt_ssh", f"--roster-file={roster}", f"--priv={key}", "target"
+        call = "saltutil.refresh_pillar", "wait=True", "timeout=0", "details=True"
+        assert master.command(*ssh, *call).value()["target"]["return"] is True
+        result = master.command(*ssh, "state.apply", "run").value()["target"]
+    finally:
+        sshd.terminate()
+        sshd.wait()
+    changes = {state["__id__"]: state["changes"] for state in result.values()}
+    assert changes["before"] == {"probe.grain": "kept"}
+    assert changes["read"] == {"probe.pillar": "shipped", "probe.grain": "kept"}

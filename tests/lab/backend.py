@@ -1,0 +1,51 @@
+"""A file server backend that fails in the way that the master's ``fault`` file names."""
+
+import os
+import pathlib
+
+CUT = "_modules/cut.py"
+_makedirs = os.makedirs
+
+
+def _fault():
+    path = pathlib.Path(__opts__["conf_file"]).with_name("fault")
+    return path.read_text() if path.exists() else None
+
+
+def _fail_at(step):
+    if _fault() == step:
+        raise RuntimeError("storage is offline")
+
+
+def _lose_the_race(path, *args, **kwargs):
+    """Create a folder of gitfs's just after another worker has."""
+    if _fault() == "collide" and "gitfs" in str(path) and str(path).endswith("_modules"):
+        _makedirs(path, exist_ok=True)
+    return _makedirs(path, *args, **kwargs)
+
+
+def envs():
+    return ["base"]
+
+
+def file_list(load):
+    _fail_at("list")
+    return [CUT] if _fault() == "cut" else []
+
+
+def find_file(path, saltenv, **kwargs):
+    if _fault() == "collide" and os.makedirs.__name__ == "makedirs":
+        os.makedirs = _lose_the_race
+    if path == "top.sls":
+        _fail_at("top")
+    return {"path": path, "rel": path} if path == CUT else {}
+
+
+def file_hash(load, fnd):
+    return {"hash_type": "sha256", "hsum": "0" * 64}
+
+
+def serve_file(load, fnd):
+    if load["loc"]:
+        _fail_at("cut")
+    return {"data": "first_half = True\n", "dest": fnd["rel"]}

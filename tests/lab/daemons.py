@@ -1,0 +1,495 @@
+"""Masters and minions. salt-factories writes their configuration; each runs in its own session."""
+
+import collections
+import contextlib
+import itertools
+import json
+import os
+import pathlib
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import threading
+import time
+from typing import Any, NamedTuple
+
+import psutil
+import salt.client
+import salt.config
+import salt.payload
+import salt.utils.jid
+import salt.version
+import yaml
+from saltfactories.daemons.master import SaltMaster
+from saltfactories.daemons.minion import SaltMinion
+
+from .relay import Relay
+
+HERE = pathlib.Path(__file__).parent
+REPO = HERE.parent.parent
+SALT_LINE = salt.version.__saltstack_version__.major
+
+_CORE_GRAINS = {"core", "extra", "minion_process", "opts", "resources"}
+UNUSED_GRAINS = sorted(
+    {path.stem for path in pathlib.Path(salt.__file__).parent.glob("grains/[!_]*.py")}
+    - _CORE_GRAINS
+)
+
+# Below the range of outgoing connections, and apart for each Salt line, which run side by side.
+_ports = itertools.count(11000 + SALT_LINE % 4 * 5000 + os.getpid() % 8 * 500)
+
+
+def free_port():
+    for port in _ports:
+        with socket.socket() as sock, contextlib.suppress(OSError):
+            sock.bind(("127.0.0.1", port))
+            return port
+
+
+def listening(host, port):
+    with socket.socket() as sock:
+        return sock.connect_ex((host, port)) == 0
+
+
+def own_files():
+    return [*REPO.glob("_modules/*.py"), *REPO.glob("_states/*.py")]
+
+
+def until(condition, what="the condition", seconds=150, every=0.02):
+    give_up = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < give_up, f"gave up waiting for {what}"
+        time.sleep(every)
+    return value
+
+
+def written(path):
+    """Wait until another process has written *path*, and return its text."""
+    return until(lambda: path.exists() and path.read_text(), path.name)
+
+
+def write(path, content):
+    """Write atomically, and with a new mtime: the master caches hashes by it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    text = content if isinstance(content, str) else yaml.safe_dump(content, sort_keys=False)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+        file.write(textwrap.dedent(text))
+    os.chmod(file.name, 0o644)
+    os.utime(file.name, ns=(time.time_ns(),) * 2)
+    os.replace(file.name, path)
+    return path
+
+
+class Result(NamedTuple):
+    ok: bool
+    value: Any
+    seconds: float
+
+
+class Job:
+    """A published job. Its return is read from the job cache, which outlives any listener."""
+
+    def __init__(self, master, minion_id, fun, args, kwargs, target=None):
+        self._start = time.monotonic()
+        tgt_type, tgt = target or ("list", [minion_id])
+        with master.publishing:
+            published = master.client.run_job(
+                tgt, fun, list(args), tgt_type, kwarg=kwargs or None, timeout=60, listen=False
+            )
+        jobs = os.path.join(master.opts["cachedir"], "jobs")
+        folder = salt.utils.jid.jid_dir(published["jid"], jobs, master.opts["hash_type"])
+        self.jid, self._file = published["jid"], pathlib.Path(folder, minion_id, "return.p")
+
+    def done(self):
+        return self._file.exists()
+
+    def result(self):
+        until(self.done, f"job {self.jid}", every=0.005)
+        seconds = time.monotonic() - self._start
+        load = salt.payload.loads(self._file.read_bytes())
+        codes = load.get("retcode", 0)
+        ok = not any(codes.values()) if isinstance(codes, dict) else not codes
+        return Result(ok, load["return"], seconds)
+
+    def value(self):
+        result = self.result()
+        assert result.ok, result.value
+        return result.value
+
+    def error(self):
+        result = self.result()
+        assert not result.ok, f"the job succeeded with {result.value!r}"
+        return str(result.value)
+
+
+class Command:
+    """A running Salt command line."""
+
+    def __init__(self, process):
+        self.process, self._start = process, time.monotonic()
+
+    def result(self):
+        out, err = self.process.communicate(timeout=180)
+        try:
+            value = json.loads(out)
+        except ValueError:
+            value = out + err
+        if isinstance(value, dict) and list(value) == ["local"]:
+            value = value["local"]
+        return Result(self.process.returncode == 0, value, time.monotonic() - self._start)
+
+    value, error = Job.value, Job.error
+
+
+class Daemon:
+    def __init__(self, lab, name, config_name, config):
+        self.lab, self.id, self.root = lab, name, lab.root / name
+        self.conf, self.process = self.root / "conf", None
+        self.config = {
+            **{key: value for key, value in config.items() if not key.startswith("pytest-")},
+            "enable_fqdns_grains": False,
+            "disable_grains": UNUSED_GRAINS if lab.lean else [],
+        }
+        self._config_file = self.conf / config_name
+        self.environment, self.arguments, self.launcher = {}, [], []
+        self.configure()
+
+    def configure(self, **changes):
+        self.config.update(changes)
+        write(self._config_file, self.config)
+
+    def command(self, script, *args, **environment):
+        return Command(self.lab.spawn(script, f"-c{self.conf}", "--out=json", *args, **environment))
+
+    def launch(self):
+        with open(self.root / "console.log", "a") as console:
+            self.process = self.lab.spawn(
+                self.script,
+                f"-c{self.conf}",
+                *self.arguments,
+                output=console,
+                launcher=self.launcher,
+                **self.environment,
+            )
+        return self
+
+    def signal(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    def kill(self):
+        if self.process is not None:
+            self.lab.end(self.process)
+            self.process = None
+            for pidfile in self.root.glob("run/**/*.pid"):
+                pidfile.unlink()
+
+    def log(self):
+        return "".join(path.read_text() for path in self.root.glob("logs/*.log"))
+
+    @contextlib.contextmanager
+    def tap(self):
+        """Collect the raw bytes of this daemon's event bus."""
+        heard = bytearray()
+        with socket.socket(socket.AF_UNIX) as sock:
+            sock.connect(str(next(self.root.glob("run/*/*_event_*pub.ipc"))))
+
+            def listen():
+                while chunk := sock.recv(1 << 16):
+                    heard.extend(chunk)
+
+            listener = threading.Thread(target=listen)
+            listener.start()
+            try:
+                yield heard
+            finally:
+                sock.shutdown(socket.SHUT_RDWR)
+                listener.join()
+
+    def _running(self):
+        assert self.process.poll() is None, (self.root / "console.log").read_text()
+        return True
+
+
+class Master(Daemon):
+    script = "salt_master"
+
+    def __init__(self, lab, name, relay, config):
+        config = {
+            **SaltMaster.default_config(lab.root / name, name),
+            "open_mode": True,
+            "worker_threads": 2 if lab.lean else 3,
+            "peer": {},  # with peers, Salt insists on three workers
+            "log_level_logfile": "warning",
+            "file_buffer_size": 1 << 20,
+            "publish_port": free_port(),
+            "ret_port": free_port(),
+            **config,
+        }
+        super().__init__(lab, name, "master", config)
+        self.opts = salt.config.client_config(str(self._config_file))
+        self.client, self.publishing = None, threading.Lock()
+        self.environment["LAB_REQUESTS"] = str(self.root / "requests")
+        host, self.port = config["interface"], config["ret_port"]
+        self.relay = Relay((host, free_port()), (host, self.port)) if relay else None
+        self.host = host
+        self.name = f"{host}:{self.relay.address[1] if relay else self.port}"
+        self.write("top.sls", {"base": {"*": ["app"]}}, tree="pillar")
+        self.pillar()
+
+    def path(self, relative="", env="base", tree="state"):
+        return self.root / f"{tree}-tree" / env / relative
+
+    def write(self, relative, content, **where):
+        return write(self.path(relative, **where), content)
+
+    def pillar(self, **values):
+        self.write("app.sls", values, tree="pillar")
+
+    def edit_refresh_use(self, out, refresh=None):
+        """Serve ``run.sls``: set pillar's ``value`` to "edited", refresh, and write it to *out*."""
+        pillar = str(self.path("app.sls", tree="pillar"))
+        states = {
+            "edit": {"file.managed": [{"name": pillar}, {"contents": "value: edited"}]},
+            "refresh": refresh or {"saltutil.refresh_pillar": []},
+            "use": {"file.managed": [{"name": str(out)}, {"contents_pillar": "value"}]},
+        }
+        self.write("run.sls", states)
+
+    def serve(self, paths):
+        for path in paths:
+            self.write(path.relative_to(REPO), path.read_text())
+
+    def requests(self):
+        log = self.root / "requests"
+        return collections.Counter(log.read_text().split() if log.exists() else [])
+
+    def target(self, minion_id):
+        return Target(self, minion_id)
+
+    def compiles(self):
+        return self.requests()["_pillar"]
+
+    def launch(self):
+        self.lab.lend_key(self.root / "pki", "master")
+        return super().launch()
+
+    def ready(self):
+        ports = self.port, self.config["publish_port"]
+        until(
+            lambda: self._running() and all(listening(self.host, port) for port in ports), self.id
+        )
+        with self.publishing:
+            if self.client is not None:
+                self.client.destroy()
+            # A new one after each start, which changes the key that it reads.
+            self.client = salt.client.LocalClient(mopts=self.opts)
+            # The ports open before the workers serve them.
+            self.client.pub("nobody", "test.ping", timeout=90)
+        if self.relay:
+            self.relay.start()
+        return self
+
+    def start(self):
+        return self.launch().ready()
+
+    def kill(self):
+        super().kill()
+        if self.relay:
+            self.relay.stop()
+
+
+class Target:
+    """A minion id, as reached through one master."""
+
+    def __init__(self, master, minion_id):
+        self.master, self.id = master, minion_id
+
+    def begin(self, fun, *args, **kwargs):
+        return Job(self.master, self.id, fun, args, kwargs)
+
+    def call(self, fun, *args, **kwargs):
+        return self.begin(fun, *args, **kwargs).value()
+
+    def fail(self, fun, *args, **kwargs):
+        return self.begin(fun, *args, **kwargs).error()
+
+    def matches(self, tgt_type, tgt):
+        """Tell, by a real publish, whether the daemon's own matcher accepts a target."""
+        job = Job(self.master, self.id, "test.ping", (), {}, ("compound", f"{tgt_type}@{tgt}"))
+        return job.value()
+
+    def waiting(self):
+        """Count the requests that the hook holds."""
+        masters = self.call("saltutil.hook_status")["masters"]
+        return sum(each["waiting"] for each in masters.values())
+
+    def answers(self):
+        """Ping until it answers: a publish is lost on a minion that has not subscribed yet."""
+        until((self.master.root / "pki" / "minions" / self.id).exists, f"the key of {self.id}")
+        pings = []
+
+        def answered():
+            pings.append(self.begin("test.ping"))
+            give_up = time.monotonic() + 1.5
+            until(lambda: any(ping.done() for ping in pings) or time.monotonic() > give_up)
+            return any(ping.done() for ping in pings)
+
+        until(answered, f"{self.id} to answer")
+
+
+class Minion(Daemon, Target):
+    script = "salt_minion"
+
+    def __init__(self, lab, name, masters, config, config_name="minion"):
+        self.master, self.masters = masters[0], masters
+        names = [master.name for master in masters]
+        config = {
+            **SaltMinion.default_config(lab.root / name, name),
+            "master": names if len(names) > 1 else masters[0].host,
+            "master_port": int(names[0].rpartition(":")[2]),
+            # Salt's liveness check looks for this port, and reconnects for ever if it is wrong.
+            "publish_port": masters[0].config["publish_port"],
+            "transport": masters[0].config.get("transport", "zeromq"),
+            "log_level_logfile": "info",
+            "loop_interval": 1,
+            "mine_enabled": False,
+            "recon_default": 100,
+            "recon_max": 500,
+            "tcp_pub_port": free_port(),
+            "tcp_pull_port": free_port(),
+            **config,
+        }
+        Daemon.__init__(self, lab, name, config_name, config)
+        lab.lend_key(self.root / "pki", "minion")
+        self.extmods = self.root / "cache" / "extmods"
+        self.configure(extension_modules=str(self.extmods))
+        self._starts = 0
+
+    def via(self, master):
+        return master.target(self.id)
+
+    def deliver(self):
+        """Run the first sync, and let its refresh end so that no gate can catch it."""
+        arguments = [[{"refresh": False, "__kwarg__": True}], [True]]
+        self.call(["saltutil.sync_all", "saltutil.refresh_pillar"], *arguments)
+        return self
+
+    def salt_call(self, *args):
+        return self.command("salt_call", "--retcode-passthrough", *args)
+
+    def launch(self):
+        self._starts = self._connections()
+        return super().launch()
+
+    def _connections(self):
+        return self.log().count("Minion is ready to receive requests")
+
+    def ready(self, masters=None):
+        masters = masters or self.masters
+        wanted = self._starts + len(masters)
+        until(lambda: self._running() and self._connections() >= wanted, self.id, every=0.1)
+        for master in masters:
+            self.via(master).answers()
+        return self
+
+    def start(self):
+        return self.launch().ready()
+
+    def daemon(self):
+        recorded = json.loads(next(self.root.glob("run/**/*.pid")).read_text())
+        return psutil.Process(recorded["pid"] if isinstance(recorded, dict) else recorded)
+
+
+class Lab:
+    """Owns a temporary folder and every process started in it.
+
+    Unless *lean* is off, its daemons leave out what costs processor time and no test needs.
+    """
+
+    def __init__(self, python=sys.executable, lean=True):
+        # Short, because the path of a Unix socket is limited to about 100 bytes.
+        self.root = pathlib.Path(tempfile.mkdtemp(prefix="lab")).resolve()
+        self.root.chmod(0o755)
+        self.python, self.lean = python, lean
+        self.daemons, self._processes, self._keys = [], [], {}
+        self._numbers = itertools.count(1)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        for daemon in self.daemons:
+            daemon.kill()
+        for process in self._processes.copy():
+            self.end(process)
+        shutil.rmtree(self.root)
+
+    def master(self, relay=True, **config):
+        self.daemons.append(Master(self, f"master{next(self._numbers)}", relay, config))
+        return self.daemons[-1]
+
+    def minion(self, *masters, **config):
+        self.daemons.append(Minion(self, f"minion{next(self._numbers)}", masters, config))
+        return self.daemons[-1]
+
+    def proxy(self, name, master, **config):
+        proxy = Minion(self, name, [master], {"append_minionid_config_dirs": [], **config}, "proxy")
+        proxy.script, proxy.arguments = "salt_proxy", [f"--proxyid={name}"]
+        self.daemons.append(proxy)
+        return proxy
+
+    def spawn(self, script, *args, output=subprocess.PIPE, launcher=(), **environment):
+        process = subprocess.Popen(
+            [*launcher, self.python, HERE / "launch.py", script, *map(str, args)],
+            env={**os.environ, **environment},
+            cwd=self.root,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            text=True,
+            start_new_session=True,
+        )
+        self._processes.append(process)
+        return process
+
+    def end(self, process):
+        """Kill a process that this lab started, and its whole session."""
+        self._processes.remove(process)
+        if process.returncode is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                family = psutil.Process(process.pid).children(recursive=True)
+                os.killpg(process.pid, signal.SIGKILL)
+                until(lambda: not any(map(_lives, family)), "processes to end")
+            process.communicate()
+
+    def lend_key(self, folder, role):
+        """One key pair per role: two masters must share theirs, and making one takes time."""
+        from cryptography.hazmat.primitives import serialization as form
+        from cryptography.hazmat.primitives.asymmetric import rsa
+
+        if role not in self._keys:
+            key = rsa.generate_private_key(65537, 2048)
+            pem = form.Encoding.PEM
+            self._keys[role] = {
+                "pem": key.private_bytes(
+                    pem, form.PrivateFormat.TraditionalOpenSSL, form.NoEncryption()
+                ),
+                "pub": key.public_key().public_bytes(pem, form.PublicFormat.SubjectPublicKeyInfo),
+            }
+        folder.mkdir(parents=True, exist_ok=True)
+        for suffix, content in self._keys[role].items():
+            if not (folder / f"{role}.{suffix}").exists():
+                (folder / f"{role}.{suffix}").write_bytes(content)
+
+
+def _lives(process):
+    try:
+        process.kill()
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

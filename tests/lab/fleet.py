@@ -1,0 +1,63 @@
+"""A master that takes its states and pillar from a local bare repository, and its minions."""
+
+from .daemons import REPO, own_files, write
+from .routes import commit, run
+
+
+class Fleet:
+    def __init__(self, lab, name, **config):
+        self.lab, self.minions = lab, []
+        self.work, bare = lab.root / f"{name}-work", lab.root / f"{name}.git"
+        run("git", "init", "--bare", "--initial-branch=main", bare)
+        self.url = bare.as_uri()
+        shipped = REPO / "examples/orch/push_to_live.sls"
+        self.push(
+            {
+                **{f"salt/{path.relative_to(REPO)}": path.read_text() for path in own_files()},
+                "salt/orch/push_to_live.sls": shipped.read_text(),
+                "pillar/top.sls": "'{{ saltenv }}': {'*': [app]}",
+                "pillar/app.sls": "release: none",
+            }
+        )
+        self.push({"salt/branch.txt": "dev"}, "dev")
+        write(lab.root / "tower/tower.sls", {env: [{"*": ["site.sls"]}] for env in ("base", "dev")})
+        write(lab.root / "tower/site.sls", "label: tower-{{ tower.get('release') }}")
+        branches = [{f"{branch} {self.url}": [{"root": "pillar"}]} for branch in ("main", "dev")]
+        self.master = lab.master(
+            relay=False,
+            fileserver_backend=["gitfs"],
+            fileserver_list_cache_time=20,
+            gitfs_remotes=[self.url],
+            gitfs_root="salt",
+            gitfs_base="main",
+            git_pillar_base="main",
+            pillar_roots={},
+            ext_pillar=[{"git": branches}, {"tower": str(lab.root / "tower/tower.sls")}],
+            gather_job_timeout=5,
+            **config,
+        ).start()
+        self.master.command("salt_run", "fileserver.update").value()
+        self.master.command("salt_run", "git_pillar.update").value()
+
+    def push(self, files, branch="main"):
+        if self.work.exists():
+            run("git", "checkout", "-B" if branch != "main" else "-q", branch, cwd=self.work)
+        for name, content in files.items():
+            write(self.work / name, content)
+        commit(self.work)
+        run("git", "push", "--force", self.url, branch, cwd=self.work)
+
+    def grow(self, count, **config):
+        new = [self.lab.minion(self.master, **config).launch() for _ in range(count)]
+        for minion in new:
+            minion.ready().call("saltutil.sync_modules", saltenv="base")
+        self.minions += new
+
+    def release(self, name, branch="main"):
+        """Push one commit that adds a module, and changes the pillar that the module reads."""
+        module = "def says(): return [__pillar__['release'], __pillar__['label']]"
+        self.push({f"salt/_modules/{name}.py": module, "pillar/app.sls": {"release": name}}, branch)
+
+    def roll_out(self, settings="{}"):
+        arguments = "state.orchestrate", "orch.push_to_live", f"pillar={settings}"
+        return self.master.command("salt_run", *arguments)

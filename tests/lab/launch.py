@@ -1,0 +1,37 @@
+"""Run a Salt command: ``launch.py salt_minion -c DIR``.
+
+LAB_REQUESTS names a file that gets one line for each minion request that a master serves.
+LAB_SPAWN makes a minion start its jobs the way that it does on Windows and macOS.
+"""
+
+import multiprocessing
+import os
+import sys
+
+import salt.scripts
+import salt.utils.platform
+
+if os.environ.get("LAB_SPAWN"):
+    multiprocessing.set_start_method("spawn", force=True)
+    salt.utils.platform.spawning_platform = lambda: True
+
+
+def count_requests(path):
+    import salt.master
+
+    run_func = salt.master.AESFuncs.run_func
+
+    def counting(self, func, load):
+        with open(path, "a") as log:
+            log.write(f"{func}\n")
+        return run_func(self, func, load)
+
+    salt.master.AESFuncs.run_func = counting
+
+
+if __name__ == "__main__":
+    command = sys.argv.pop(1)
+    sys.argv[0] = command.replace("_main", "").replace("_", "-")
+    if command == "salt_master":
+        count_requests(os.environ["LAB_REQUESTS"])
+    getattr(salt.scripts, command)()

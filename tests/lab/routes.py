@@ -1,0 +1,88 @@
+"""The ways in which the override reaches a minion."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+import yaml
+
+from .daemons import REPO, own_files
+
+# "stock" installs nothing. It shows that the race tests fail without the override.
+ROUTES = ("file_roots", "gitfs", "wheel", "git-url", "stock")
+PIP_ROUTES = ("wheel", "git-url")
+
+needs_git = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+
+
+def run(*command, cwd=None):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def commit(folder):
+    if not (folder / ".git").exists():
+        run("git", "init", "--initial-branch=main", folder)
+    run("git", "add", "--all", cwd=folder)
+    identity = "-c", "user.name=lab", "-c", "user.email=lab@example.com"
+    run("git", *identity, "commit", "--no-gpg-sign", "--message=Change", cwd=folder)
+
+
+def copy_of_repository(lab):
+    folder = lab.root / "saltutil-wait"
+    ignore = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "venv")
+    return shutil.copytree(REPO, folder, ignore=ignore)
+
+
+def repository_url(folder):
+    commit(folder)
+    return folder.as_uri()
+
+
+class Route:
+    def __init__(self, name, lab):
+        self.name, self._lab, self._master_config = name, lab, {}
+        if name == "gitfs":
+            shipped = (REPO / "examples/master.d/gitfs.conf").read_text()
+            url = "https://git.example.com/saltutil-wait.git"
+            self._master_config = yaml.safe_load(
+                shipped.replace(url, repository_url(copy_of_repository(lab)))
+            )
+        elif name in PIP_ROUTES:
+            self._install(copy_of_repository(lab))
+
+    def _install(self, source):
+        """Install into a new environment, which borrows Salt and pip from the running one."""
+        venv = self._lab.root / "venv"
+        run(sys.executable, "-m", "venv", "--without-pip", venv)
+        (next(venv.glob("lib/*/site-packages")) / "borrowed.pth").write_text(
+            f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"
+        )
+        self._lab.python = venv / "bin" / "python"
+        offline = "--no-index", "--no-build-isolation"
+        if self.name == "wheel":
+            self.pip("wheel", *offline, "--wheel-dir", venv, source)
+            self.installed = self.pip("install", *offline, *venv.glob("*.whl"))
+        else:
+            self.installed = self.pip("install", *offline, f"git+{repository_url(source)}")
+        shutil.rmtree(source)
+
+    def pip(self, *arguments):
+        return run(self._lab.python, "-m", "pip", *arguments, cwd=self._lab.root)
+
+    def master(self, **config):
+        """Return a master that is not started yet, and serves whatever this route needs."""
+        master = self._lab.master(**{**self._master_config, **config})
+        master.write("_modules/probe.py", (REPO / "tests/lab/probe.py").read_text())
+        if self.name == "file_roots":
+            master.serve(own_files())
+        return master
+
+    def started(self, master):
+        master.start()
+        if self.name == "gitfs":
+            master.command("salt_run", "fileserver.update").value()
+        return master

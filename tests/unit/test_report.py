@@ -1,0 +1,41 @@
+import pytest
+
+from _modules._saltutil_report import changed_keys, render_errors, snapshot
+
+
+def test_changed_keys_names_only_the_top_level():
+    before = snapshot({"pillar": {"same": 1, "deep": {"a": 1}, "gone": None}, "grains": {"pid": 1}})
+    after = snapshot({"pillar": {"same": 1, "deep": {"a": 2}, 80: None}, "grains": {"pid": 2}})
+    assert changed_keys(before, after) == {"pillar": ["80", "deep", "gone"], "grains": []}
+
+
+def test_the_empty_schedule_that_a_refresh_adds_is_no_change():
+    after = snapshot({"pillar": {"schedule": {}}})
+    assert changed_keys(snapshot({}), after)["pillar"] == []
+
+
+def test_a_huge_change_still_fits_in_one_event():
+    after = snapshot({"pillar": {f"{n}".ljust(999, "k"): n for n in range(9999)}})
+    assert 0 < len(str(changed_keys(snapshot({}), after))) < 60_000
+
+
+def test_a_sound_pillar_has_no_errors():
+    assert render_errors({"a": 1}) is None
+
+
+@pytest.mark.parametrize(
+    ("error", "shown"),
+    [
+        ("Rendering SLS 'a' failed. See the log.", "Rendering SLS 'a' failed. See the log."),
+        (
+            "Rendering SLS 'a' failed, render error:\nbad; line 2\n\n---\nkey: hunter2\n---",
+            "Rendering SLS 'a' failed, render error (details in the master's log)",
+        ),
+        (
+            "Failed to load ext_pillar db: login hunter2 refused",
+            "Failed to load ext_pillar db (details in the master's log)",
+        ),
+    ],
+)
+def test_errors_lose_the_part_that_could_quote_a_value(error, shown):
+    assert render_errors({"_errors": [error]}) == f"the pillar failed to render: {shown}"
