@@ -1,13 +1,18 @@
 {#- Ends when every targeted minion runs what was just pushed, and fails by naming those that do not.
 
     salt-run state.orchestrate orch.push_to_live \
-        pillar='{target: "web*", batch: 50, timeout: 120}'
+        pillar="{target: 'web*', batch: 50, timeout: 120, commit: $(git rev-parse HEAD)}"
 
-    Salt's update runners do not fail when a fetch does; only the master's log tells.
+    Without "commit", a failed gitfs fetch goes unnoticed: only the master's log tells.
 #}
 {%- set target = pillar.get("target", "*") %}
 {%- set saltenv = pillar.get("saltenv") %}
 {%- set timeout = pillar.get("timeout", 120) %}
+{%- set fetch_timeout = (timeout | float) or 120 %}
+{%- set commit = pillar.get("commit") %}
+{%- if "commit" in pillar and not commit | string | regex_match("^([0-9a-f]{7,64})$") %}
+{{ raise("commit must be a git commit hash") }}
+{%- endif %}
 {%- set size = pillar.get("batch", 50) | string %}
 {%- if not size | regex_match("^([1-9][0-9]*%?)$") %}
 {{ raise("batch must be a whole number above 0, or a percentage such as 10%") }}
@@ -24,11 +29,34 @@ update gitfs:
   salt.runner:
     - name: fileserver.update
 
+{#- That runner always succeeds. But gitfs serves each commit that it has as an environment, and
+    if this fetch lost the lock, the master's own next one brings the commit. #}
+{%- if commit %}
+
+gitfs has the commit:
+  loop.until:
+    - name: saltutil.runner
+    - m_args: [fileserver.file_list]
+    - m_kwargs: {backend: gitfs, saltenv: {{ commit | string | json }}}
+    - condition: isinstance(m_ret, list) and len(m_ret) > 0
+    - period: 3
+    - timeout: {{ fetch_timeout }}
+    - require:
+      - salt: update gitfs
+    - require_in:
+      - module: clear the file lists
+{%- endif %}
+
+{#- This runner succeeds too, but gives False for a remote that it could not fetch. #}
 {%- if opts.get("ext_pillar", []) | map("first") | select("equalto", "git") | list %}
 
 update git_pillar:
-  salt.runner:
-    - name: git_pillar.update
+  loop.until:
+    - name: saltutil.runner
+    - m_args: [git_pillar.update]
+    - condition: isinstance(m_ret, dict) and False not in m_ret.values()
+    - period: 3
+    - timeout: {{ fetch_timeout }}
     - require_in:
       - salt: sync the master
 {%- endif %}

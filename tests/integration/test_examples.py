@@ -22,8 +22,8 @@ def test_push_to_live(lab, own):
     fleet = Fleet(lab, "fleet")
     fleet.grow(3, pillarenv="base")
     fleet.grow(1, pillarenv="base", pillarenv_from_saltenv=True)
-    fleet.release("one")
-    fleet.roll_out("{batch: 3}").value()
+    commit = fleet.release("one")
+    fleet.roll_out(f"{{batch: 3, commit: {commit}}}").value()
     jobs = [minion.begin("one.says") for minion in fleet.minions]
     assert [job.value() for job in jobs] == [["one", "tower-one"]] * 4
 
@@ -54,6 +54,15 @@ def test_push_to_live(lab, own):
     assert not result.ok
     assert [comment.split()[6] for comment in failed] == sorted([down.id, broken.id])
     assert healthy.call("two.says") == ["two", "tower-two"]
+
+    fleet.bare.rename(fleet.bare.with_suffix(".gone"))
+    result = fleet.roll_out(f"{{target: {healthy.id}, commit: {'a1' * 20}, timeout: 1}}").result()
+    (states,) = result.value["data"].values()
+    comments = {state["__id__"]: state["comment"] for state in states.values()}
+    assert not result.ok
+    assert comments["gitfs has the commit"].startswith("Timed out")
+    assert comments["update git_pillar"].startswith("Timed out")
+    assert "requisite failed" in comments["sync batch 1"]
 
 
 @pytest.mark.one_line(3007)

@@ -7,9 +7,9 @@ from .routes import commit, run
 class Fleet:
     def __init__(self, lab, name, **config):
         self.lab, self.minions = lab, []
-        self.work, bare = lab.root / f"{name}-work", lab.root / f"{name}.git"
-        run("git", "init", "--bare", "--initial-branch=main", bare)
-        self.url = bare.as_uri()
+        self.work, self.bare = lab.root / f"{name}-work", lab.root / f"{name}.git"
+        run("git", "init", "--bare", "--initial-branch=main", self.bare)
+        self.url = self.bare.as_uri()
         shipped = REPO / "examples/orch/push_to_live.sls"
         self.push(
             {
@@ -54,9 +54,13 @@ class Fleet:
         self.minions += new
 
     def release(self, name, branch="main"):
-        """Push one commit that adds a module, and changes the pillar that the module reads."""
+        """Push one commit that adds a module, and changes the pillar that the module reads.
+
+        Return its hash.
+        """
         module = "def says(): return [__pillar__['release'], __pillar__['label']]"
         self.push({f"salt/_modules/{name}.py": module, "pillar/app.sls": {"release": name}}, branch)
+        return run("git", "rev-parse", "HEAD", cwd=self.work).strip()
 
     def roll_out(self, settings="{}"):
         arguments = "state.orchestrate", "orch.push_to_live", f"pillar={settings}"
