@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.lab import REPO, own_files
+from tests.lab import REPO
 from tests.lab.daemons import write
 from tests.lab.routes import needs_git, repository_url
 
@@ -69,17 +69,13 @@ def test_gitfs_workers_collide_over_a_cache_folder(faulty, fault):
         folder.rename(folder.with_suffix(".old"))
     fault("collide")
     assert faulty.call("saltutil.sync_modules", saltenv="base", wait=True) == []
-    assert master.log().count("IsADirectoryError: ") == 2
+    # Once per folder, and again if two requests really do collide.
+    assert master.log().count("IsADirectoryError: ") >= 2
 
 
-def test_masterless_gitfs(lab, route, remote, own):
-    tree = route.master()  # never started: it only lends its folders
-    if route.name == "gitfs":
-        tree.serve(own_files())
-    minion = lab.minion(
-        tree,
-        file_client="local",
-        file_roots={"base": [str(tree.path())]},
+def test_masterless_gitfs(route, remote, own):
+    minion = route.local_minion(
+        route.master(),
         fileserver_backend=["roots", "gitfs"],
         gitfs_remotes=[{remote: [{"base": "main"}]}],
     )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lab import SALT_LINE, own_files
+from tests.lab import SALT_LINE
 from tests.lab.manual import example
 
 NEW_STYLE = {"module.run": [{"saltutil.refresh_pillar": [{"wait": True}]}]}
@@ -180,15 +180,9 @@ def test_a_call_from_jinja_or_a_slot(master, minion, tmp_path):
     assert (tmp_path / "two").read_text() == "found"
 
 
-def test_masterless_salt_call(lab, route, own, tmp_path):
+def test_masterless_salt_call(route, own, tmp_path):
     tree = route.master()  # never started: it only lends its folders
-    minion = lab.minion(
-        tree,
-        file_client="local",
-        fileserver_list_cache_time=0,
-        file_roots={"base": [str(tree.path())]},
-        pillar_roots={"base": [str(tree.path(tree="pillar"))]},
-    )
+    minion = route.local_minion(tree, fileserver_list_cache_time=0)
     tree.pillar(release="one", dropped="yes")
     states = {
         "edit": edit(tree.path("app.sls", tree="pillar"), "release: two"),
@@ -197,8 +191,6 @@ def test_masterless_salt_call(lab, route, own, tmp_path):
         "use": {"file.managed": [{"name": str(tmp_path / "out")}, {"contents_pillar": "release"}]},
     }
     tree.write("run.sls", states)
-    if route.name == "gitfs":
-        tree.serve(own_files())
     minion.salt_call("saltutil.sync_all").value()
     result = by_id(minion.salt_call("state.apply", "run").value())
     assert returned(result["items"]) == ["release"]

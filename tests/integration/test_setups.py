@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.lab import REPO, SALT_LINE, own_files, until, written
+from tests.lab import REPO, SALT_LINE, until, written
 from tests.lab.daemons import free_port, listening, write
 from tests.lab.routes import PIP_ROUTES, run
 
@@ -134,15 +134,9 @@ def test_masterless_daemon_never_reports_a_false_success(master, own):
 
 
 @pytest.mark.skipif(SALT_LINE >= 3008, reason="on stock 3008.4 such a daemon never becomes ready")
-def test_a_daemon_with_local_pillar_drops_old_keys_and_errors(lab, route, master, own):
+def test_a_daemon_with_local_pillar_drops_old_keys_and_errors(route, master, own):
     master.pillar(dropped="yes")
-    roots = {
-        "file_roots": {"base": [str(master.path())]},
-        "pillar_roots": {"base": [str(master.path(tree="pillar"))]},
-    }
-    if route.name == "gitfs":
-        master.serve(own_files())
-    minion = own.minion(master, file_client="local", **roots)
+    minion = route.local_minion(master).start().deliver()
     master.write("app.sls", "a: [b", tree="pillar")
     assert "failed to render" in minion.fail("saltutil.refresh_pillar", wait=True)
     master.pillar(value="repaired")

@@ -81,6 +81,18 @@ class Route:
             master.serve(own_files())
         return master
 
+    def local_minion(self, tree, **config):
+        """Return a minion, not started yet, that reads the folders of the master *tree* itself."""
+        if self.name == "gitfs":
+            tree.serve(own_files())
+        return self._lab.minion(
+            tree,
+            file_client="local",
+            file_roots={"base": [str(tree.path())]},
+            pillar_roots={"base": [str(tree.path(tree="pillar"))]},
+            **config,
+        )
+
     def started(self, master):
         master.start()
         if self.name == "gitfs":
