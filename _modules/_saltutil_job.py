@@ -104,6 +104,7 @@ class Job:
 
     def fetch_pillar(self, clean_cache: bool) -> None:
         """Compile the pillar for the fetched grains, without changing the job yet."""
+        # The calling loader's, which in an engine is the only one that has been lent an address.
         address = {key: self._opts[key] for key in ("master", "master_uri") if key in self._opts}
         compiled: list[tuple[object, Any]] = []
         for scope in self._scopes:
