@@ -24,9 +24,10 @@ from ._saltutil_deadline import Deadline
 from ._saltutil_job import Job
 from ._saltutil_link import Link, stamped
 from ._saltutil_protocol import Message
-from ._saltutil_report import changed_keys, render_errors, snapshot
+from ._saltutil_report import changed_keys, snapshot
 from ._saltutil_salt import TOP_ENVS_KEY, Overlay
 from ._saltutil_sync import Sync
+from ._saltutil_top import BROKEN_PILLAR, checked_highstate, second_opinion
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +96,7 @@ class _Call:
         # On 3008 a file client hangs at its second request if it is used from the daemon's loop.
         result = Deadline(0).run(self._run_stock, "the sync") if on_loop else self._run_stock()
         self._finish_sync()
-        cause = "; ".join(self.sync.errors) or None
+        cause = "; ".join(self.sync.errors) or self.sync.withheld
         if cause:
             log.error("saltutil.%s deleted nothing: %s", self._name, cause)
         elif notify and self._steps():
@@ -132,6 +133,9 @@ class _Call:
         changes: list[Message] = []
         if self._steps():
             answers, changes = self._refresh(self._connect(), details)
+        # Only now, so that the next call starts from the pillar that this one has refreshed.
+        if self.sync.withheld:
+            raise CommandExecutionError(self.sync.withheld)
         if not details:
             return result
         changed = self._changed(changes)
@@ -176,9 +180,10 @@ class _Call:
 
         def highstate(*args: Any, **kwargs: Any) -> Any:
             if self._pillar.get("_errors"):
-                log.warning("Deleting no modules: a broken pillar may not match the top file")
-                self.sync.keep_everything = True
-            return self.sync.source.highstate(self.sync.errors.append, *args, **kwargs)
+                self.sync.doubt = BROKEN_PILLAR
+            return checked_highstate(
+                self.sync.source.client, self.sync.errors.append, *args, **kwargs
+            )
 
         extmods = Overlay(salt.utils.extmods, sync=self.sync.sync_form)
         try:
@@ -192,11 +197,13 @@ class _Call:
             )
         finally:
             self.sync.source.close()
-            if self.sync.errors or self.sync.keep_everything:
+            if self.sync.errors or self.sync.doubt:
                 # Or this job's next sync would trust these environments, and delete by them.
                 self._context.pop(TOP_ENVS_KEY, None)
 
     def _finish_sync(self) -> None:
+        if self._job.highstate is not None and not self.sync.errors and self.sync.has_surplus:
+            self.sync.doubt = second_opinion(*self._job.highstate)
         self.sync.prune()
         self.sync.close()
 
@@ -226,8 +233,6 @@ class _Call:
             and opts["file_client"] != "local"
             and (link := self._connect())
         ):
-            self.cleanup.callback(opts.update, master=opts["master"])
-            self.cleanup.callback(opts.pop, "master_uri", None)
             opts.update(link.master_address())
 
     def _connect(self) -> Link | None:
@@ -260,14 +265,15 @@ class _Call:
 
     def _refresh(self, link: Link | None, details: bool) -> tuple[list[Message], list[Message]]:
         request, job = self._request(details=details), self._job
-        if job.goes_on:
-            # Ahead of the daemon: the master targets by the pillar that it compiled last.
-            self._fetch_for_job(request, link)
-        elif link is None and protocol.PILLAR in request["steps"]:
-            # A lone salt-call has only the pillar that it compiled as it started.
-            errors = render_errors(self._pillar)
-            if errors and not self.sync.synced:
-                raise CommandExecutionError(errors)
+        pillar = protocol.PILLAR in request["steps"]
+        if link is None and pillar and not job.goes_on and self._pillar.get("_errors"):
+            # A lone salt-call compiled its pillar as it started. This sync may have mended it.
+            job.go_on()
+        # Ahead of the daemon: the master targets by the pillar that it compiled last.
+        if job.goes_on or (link is None and request["force_refresh"]):
+            self._fetch_grains(request)
+        if job.goes_on and pillar:
+            self._fetch_pillar(request, link)
         answers = []
         if link is not None:
             link.request(request)
@@ -283,18 +289,19 @@ class _Call:
             ]
         return answers, [*changes, *(answer["changed"] for answer in answers)]
 
-    def _fetch_for_job(self, request: Message, link: Link | None) -> None:
+    def _fetch_grains(self, request: Message) -> None:
         self._deadline.run_here(
             functools.partial(self._job.fetch_grains, request),
             "this job's grains. The minion's refresh may still land",
         )
-        if protocol.PILLAR in request["steps"]:
-            self._deadline.run(
-                functools.partial(self._job.fetch_pillar, request["clean_cache"]),
-                f"this job's pillar from {self.sync.source}, which is slow or down. The minion's "
-                "refresh may still land",
-                link.check if link else None,
-            )
+
+    def _fetch_pillar(self, request: Message, link: Link | None) -> None:
+        self._deadline.run(
+            functools.partial(self._job.fetch_pillar, request["clean_cache"]),
+            f"this job's pillar from {self.sync.source}, which is slow or down. The minion's "
+            "refresh may still land",
+            link.check if link else None,
+        )
 
     def _changed(self, changes: list[Message]) -> dict[str, list[str]]:
         pillar, grains = (

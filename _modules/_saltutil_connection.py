@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from . import _saltutil_protocol as protocol
+from ._saltutil_grains import grain_errors, raising_grains
 from ._saltutil_queue import Queue, Run
 from ._saltutil_report import render_errors
 from ._saltutil_salt import Overlay, gen, is_loader, linked_loaders, rebind
@@ -43,6 +44,7 @@ class Connection:
         )
         self._stock = stock
         self._idle = idle
+        self._raised: list[str] = []  # the grain functions that raised, at the latest forced read
         self._merges_pillar = minion.opts.get("ssh_merge_pillar")
 
     def refresh_pillar(self, flags: Iterable[str]) -> Any:
@@ -65,10 +67,9 @@ class Connection:
         minion, outcome = self.minion, Outcome(protocol.FRESH)
         try:
             if protocol.PILLAR in steps:  # includes all the other steps
-                shared: Outcome = await self.refresh_pillar(flags)
-                return shared
+                return self._with_grains(await self.refresh_pillar(flags), flags)
             if protocol.MODULES in steps:
-                minion.module_refresh("force_refresh" in flags)
+                self._reload_modules("force_refresh" in flags)
             if protocol.BEACONS in steps:
                 minion.beacons_refresh()
             # The matchers hold their own copy of the grains, which a module refresh has reread.
@@ -76,9 +77,23 @@ class Connection:
                 minion.matchers_refresh()
             if protocol.RESOURCES in steps:
                 outcome = await self._refresh_resources()
+            outcome = self._with_grains(outcome, flags)
         except Exception as exc:
             outcome = _crashed(exc)
         self._note(outcome)
+        return outcome
+
+    def _reload_modules(self, force_refresh: bool = False, *args: Any, **kwargs: Any) -> None:
+        with raising_grains() as raised:
+            self.minion.module_refresh(force_refresh, *args, **kwargs)
+        if force_refresh:  # any other read may have come from the grains cache
+            self._raised = raised
+
+    def _with_grains(self, outcome: Outcome, flags: Collection[str]) -> Outcome:
+        """Fail a request for new grains if some could not be read. Others do not mind."""
+        if outcome.outcome == protocol.FRESH and "force_refresh" in flags:
+            errors = grain_errors(self.minion.opts, self._raised)
+            return Outcome(protocol.FAILED, errors) if errors else outcome
         return outcome
 
     async def _run(self, run: Run) -> None:
@@ -107,7 +122,10 @@ class Connection:
             record(minion).update(stored=True, suspect=False, flags=sorted(run.flags))
             return self._stock["pillar_schedule_refresh"](minion, *args)
 
-        replaced: dict[str, Any] = {"pillar_schedule_refresh": before_storing}
+        replaced: dict[str, Any] = {
+            "pillar_schedule_refresh": before_storing,
+            "module_refresh": self._reload_modules,
+        }
         if not hasattr(minion, "tok"):
             # A sub-proxy has no token. On 3008, registering would abort its refresh halfway.
             replaced["_register_resources_with_master"] = lambda: gen.sleep(0)

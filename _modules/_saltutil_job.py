@@ -16,6 +16,7 @@ import salt.utils.dictupdate
 from salt.exceptions import CommandExecutionError
 
 from . import _saltutil_protocol as protocol
+from ._saltutil_grains import grain_errors, raising_grains
 from ._saltutil_report import changed_keys, render_errors, snapshot
 from ._saltutil_salt import TOP_ENVS_KEY, forget_imports, is_loader, linked_loaders, rebind, unload
 
@@ -48,6 +49,7 @@ class Job:
     def __init__(self, opts: Any, proxy: Any) -> None:
         self.in_daemon = False
         self.origin: str | None = None
+        self.highstate: tuple[Any, Any] | None = None  # and its environments, during its own sync
         self._opts = opts
         self._proxy = proxy if is_loader(proxy) else None
         self._scopes: list[_Scope] = []
@@ -56,6 +58,10 @@ class Job:
     @property
     def goes_on(self) -> bool:
         return bool(self._scopes)
+
+    def go_on(self) -> None:
+        """Treat a lone call as a job that goes on, so that it fetches a pillar."""
+        self._scopes.append(_Scope(self._opts, []))
 
     def _read_stack(self) -> None:
         calls: list[tuple[Any, Any]] = []  # loader and function, innermost first
@@ -75,6 +81,8 @@ class Job:
                     calls = []
                 if name == "call":
                     self._scopes[-1].low = self._scopes[-1].low or frame.f_locals.get("low")
+                elif name == "load_dynamic":
+                    self.highstate = frame.f_locals["self"], frame.f_locals["matches"]
             elif name in ("thread_return", "thread_multi_return") and module.endswith(_MINIONS):
                 self.in_daemon, single = True, name == "thread_return"
                 self.origin = str(frame.f_locals["opts"]["master"])
@@ -98,13 +106,16 @@ class Job:
         if request["new_code"]:
             forget_imports(self._opts)
         if protocol.PILLAR in request["steps"] or protocol.MODULES in request["steps"]:
-            grains = self.read_grains(request["force_refresh"])
+            with raising_grains() as raised:
+                grains = self.read_grains(request["force_refresh"])
+            if request["force_refresh"] and (errors := grain_errors(self._opts, raised)):
+                raise CommandExecutionError(errors)
             for scope in self._scopes:
                 scope.fresh["grains"] = {**grains, **scope.roster_grains}
 
     def fetch_pillar(self, clean_cache: bool) -> None:
         """Compile the pillar for the fetched grains, without changing the job yet."""
-        # The calling loader's, which in an engine is the only one that has been lent an address.
+        # In an engine, only this call's options have been lent a master's address.
         address = {key: self._opts[key] for key in ("master", "master_uri") if key in self._opts}
         compiled: list[tuple[object, Any]] = []
         for scope in self._scopes:

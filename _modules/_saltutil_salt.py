@@ -5,9 +5,11 @@ from __future__ import annotations
 import datetime
 import os
 import sys
-from collections.abc import Iterable, Iterator
+import types
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import salt.loader
 import salt.loader.lazy
 import salt.minion
 import salt.payload
@@ -111,22 +113,42 @@ def unload(loader: Any) -> None:
                 raise KeyError(name)
             return self[name]
 
-    # Salt puts these in by hand, so no file would bring them back.
-    injected = ("sys.reload_modules", *(f"{name}." for name in loader.opts.get("providers") or ()))
     with loader._lock:
-        loader._dict = Functions(
-            {name: func for name, func in loader._dict.items() if name.startswith(injected)}
-        )
+        # Salt puts this one and the providers in by hand, so no file would bring them back.
+        kept = {name: func for name, func in loader._dict.items() if name == "sys.reload_modules"}
+        loader._dict = Functions(kept)
         loader.loaded = False
         for record in (loader.loaded_files, loader.loaded_modules, loader.missing_modules):
             record.clear()
         loader._refresh_file_mapping()
+    providers = loader.opts.get("providers")
+    if loader.tag == "module" and isinstance(providers, Mapping):
+        for alias, module in providers.items():
+            for name, function in salt.loader.raw_mod(loader.opts, str(module), loader).items():
+                loader._dict[f"{alias}.{name.rpartition('.')[2]}"] = function
 
 
 def forget_imports(opts: Any) -> None:
-    """Drop synced helpers that came in by a plain ``import``, which no Salt refresh reloads."""
+    """Drop what no Salt refresh drops of synced code: plain imports, and names that are gone."""
     folder = os.path.join(opts["extension_modules"], "")
     for name, module in list(sys.modules.items()):
-        path = getattr(module, "__dict__", {}).get("__file__")
-        if str(path).startswith(folder) and not name.startswith(("salt.", "_saltutil_wait_")):
+        names = getattr(module, "__dict__", {})
+        if not str(names.get("__file__")).startswith(folder):
+            continue
+        if "__salt_loader__" in names:
+            if "__path__" not in names and not name.endswith(".module.saltutil"):
+                _blank_if_changed(name, names)
+        elif not name.startswith(("salt.", "_saltutil_wait_")):
             sys.modules.pop(name, None)
+
+
+def _blank_if_changed(name: str, names: Mapping[str, Any]) -> None:
+    # Salt runs new source in the old module object, and some releases expect to find one there.
+    # Only after a change: on 3006, a thread that is loading the module just now would lose it.
+    try:
+        stamp = os.stat(names["__file__"]).st_mtime_ns
+    except OSError:  # removed
+        stamp = 0
+    if names.get("_saltutil_stamp") != stamp:
+        sys.modules[name] = blank = types.ModuleType(name)
+        vars(blank)["_saltutil_stamp"] = stamp

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import salt.channel.client
 import salt.fileclient
-import salt.state
 import salt.utils.asynchronous
 import salt.utils.url
-from salt.exceptions import SaltException, SaltRenderError
+from salt.exceptions import SaltException
 from salt.utils.stringutils import to_bytes, to_str
 
 from . import _saltutil_files as files
-from ._saltutil_salt import Overlay, gen
+from ._saltutil_salt import gen
 
 # A master has no bulk request for hashes, and a channel carries one request at a time.
 _MAX_CHANNELS, _REQUESTS_PER_CHANNEL = 4, 8
 # gitfs fails a request when another worker makes one of its two cache folders at the same moment.
 _HASH_ATTEMPTS = 3
-_SERVER_ERROR = "the file server reported an error; see its log"
+SERVER_ERROR = "the file server reported an error; see its log"
 
 
 class SyncError(SaltException):  # type: ignore[misc]
@@ -131,38 +130,6 @@ class Source:
                 return bytes(content)
             content += to_bytes(chunk["data"], "utf-8")
 
-    def highstate(self, on_error: Callable[[str], None], *args: Any, **kwargs: Any) -> Any:
-        """Build a HighState for reading top files. Salt takes a bad one for none at all."""
-
-        class HighState(salt.state.HighState):  # type: ignore[misc]
-            def get_tops(self, *args: Any, **kwargs: Any) -> Any:
-                try:
-                    return super().get_tops(*args, **kwargs)
-                except SaltRenderError:  # its text may quote pillar, and Salt logs it
-                    on_error("the top file failed to render; see the minion log")
-                    raise
-
-        return HighState(*args, file_client=self._top_file_client(on_error), **kwargs)
-
-    def _top_file_client(self, on_error: Callable[[str], None]) -> Any:
-        def cache_file(url: str, saltenv: str = "base", *args: Any, **kwargs: Any) -> Any:
-            cached = self.client.cache_file(url, saltenv, *args, **kwargs)
-            if not cached and url.startswith("salt://"):
-                path = salt.utils.url.parse(url)[0]
-                load = {"cmd": "_file_find", "path": path, "saltenv": saltenv}
-                found = self.client.channel.send(load)
-                if not isinstance(found, Mapping) or found.get("path"):
-                    on_error(download_error(path, saltenv))
-            return cached
-
-        def envs() -> Any:
-            answer = self.client.envs()
-            if not isinstance(answer, list):
-                on_error(_SERVER_ERROR)
-            return answer
-
-        return Overlay(self.client, cache_file=cache_file, envs=envs)
-
     def _send_all(self, loads: list[dict[str, str]]) -> list[Any]:
         wrapper = self.client.channel
         width = min(len(loads) // _REQUESTS_PER_CHANNEL, _MAX_CHANNELS)
@@ -200,5 +167,5 @@ class Source:
 def _expect_list(answer: object) -> list[str]:
     # After an exception, the master answers with an empty string.
     if not isinstance(answer, list):
-        raise SyncError(_SERVER_ERROR)
+        raise SyncError(SERVER_ERROR)
     return answer

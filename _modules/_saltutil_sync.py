@@ -44,7 +44,8 @@ class Sync:
         self.synced: list[str] = []
         self.removed: list[str] = []
         self.errors: list[str] = []
-        self.keep_everything = False
+        self.doubt: str | None = None  # why the environments may be too few to delete by
+        self.withheld: str | None = None  # says so, if that has kept anything
         self._opts, self._strict = opts, strict
         self._checked: set[str] = set()
         self._kept: dict[str, set[str]] = {}
@@ -92,9 +93,17 @@ class Sync:
         """Tell whether pruning would remove files of saltutil-wait itself."""
         return any(_is_own(f"_modules/{name}") for name in self._surplus("modules"))
 
+    @property
+    def has_surplus(self) -> bool:
+        return any(map(self._surplus, self._kept))
+
     def prune(self) -> None:
         """Delete what the master no longer serves, unless anything has gone wrong."""
-        if self.errors or self.keep_everything:
+        if self.errors:
+            return
+        if self.doubt:
+            if self.has_surplus:
+                self.withheld = f"modules that look stale were kept: {self.doubt}. Call again"
             return
         for form in self._kept:
             surplus = self._surplus(form)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     __opts__: dict[str, Any]
     __grains__: dict[str, Any]
     __pillar__: dict[str, Any]
+    __salt__: Any
 
 __version__ = "1.0.0"
 
@@ -82,7 +83,16 @@ def hook_status() -> dict[str, Any]:
     """
     if _daemon_loop() is not None:
         raise CommandExecutionError("saltutil.hook_status cannot run on the minion's own loop")
-    return {"release": __version__, "path": __file__, **_sibling("link").status(__opts__)}
+    return {"release": __version__, "path": __file__, **_sibling("link").status(_own_opts())}
+
+
+def _own_opts() -> Any:
+    """Copy the options of the loader that is calling.
+
+    ``__opts__`` is that of whichever loader last read this file, such as another sub-proxy's.
+    """
+    loader = __salt__.loader()
+    return (__opts__ if loader is None else loader.opts).copy()
 
 
 def _rebound(members: Mapping[str, Any], namespace: dict[str, Any]) -> dict[str, Any]:
@@ -136,9 +146,9 @@ def _seconds(name: str, value: object) -> float:
     return seconds
 
 
-def _option(name: str, default: object) -> object:
+def _option(opts: Any, name: str, default: object) -> object:
     """Look ``saltutil.<name>`` up, flat or nested, in the order that ``config.option`` uses."""
-    for source in (__opts__, __grains__, __pillar__, __pillar__.get("master")):
+    for source in (opts, __grains__, __pillar__, __pillar__.get("master")):
         if isinstance(source, Mapping):
             value, section = source.get(f"saltutil.{name}"), source.get("saltutil")
             if value is None and isinstance(section, Mapping):
@@ -176,7 +186,11 @@ def _called_by_salt_itself() -> bool:
     callers = [(module, frame.f_code.co_name) for module, frame in _callers()]
     nearest = next((each for each in callers if not each[0].startswith("salt.loader.")), None)
     return nearest in _HOUSEKEEPING or any(
-        module == "salt.pillar" or module.startswith(_PACKAGE_PREFIX) for module, _ in callers
+        module == "salt.pillar"
+        or module.startswith(_PACKAGE_PREFIX)
+        # With parallel_startup, 3006 runs this in a thread while the daemon's loop waits for it.
+        or function == "subproxy_post_master_init"
+        for module, function in callers
     )
 
 
@@ -208,7 +222,9 @@ def _sibling(name: str) -> Any:
         ) from exc
 
 
-def _settings(name: str, given: dict[str, Any], stock_kwargs: dict[str, Any]) -> dict[str, Any]:
+def _settings(
+    opts: Any, name: str, given: dict[str, Any], stock_kwargs: dict[str, Any]
+) -> dict[str, Any]:
     """Validate the new arguments and fill their defaults in, before anything has happened."""
     on_loop = _daemon_loop() is not None
     if given["wait"] is not None:
@@ -218,7 +234,7 @@ def _settings(name: str, given: dict[str, Any], stock_kwargs: dict[str, Any]) ->
     elif name == "refresh_modules" and "async" in stock_kwargs:
         wait = not stock_kwargs["async"]
     else:
-        wait = _flag("the option saltutil.wait", _option("wait", False))
+        wait = _flag("the option saltutil.wait", _option(opts, "wait", False))
     details, notify = (
         given[key] is not None and _flag(key, given[key]) for key in ("details", "notify_master")
     )
@@ -226,7 +242,7 @@ def _settings(name: str, given: dict[str, Any], stock_kwargs: dict[str, Any]) ->
     if given["timeout"] is not None:
         timeout = _seconds("timeout", given["timeout"])
     elif wait:
-        timeout = _seconds("the option saltutil.timeout", _option("timeout", timeout))
+        timeout = _seconds("the option saltutil.timeout", _option(opts, "timeout", timeout))
     if details and not wait:
         raise SaltInvocationError("details=True needs wait=True")
     if wait and on_loop:
@@ -238,10 +254,12 @@ def _settings(name: str, given: dict[str, Any], stock_kwargs: dict[str, Any]) ->
 
 
 def _dispatch(name: str, given: dict[str, Any], stock_kwargs: dict[str, Any]) -> Any:
-    def stock(**overrides: Any) -> Any:
-        return _call_stock(name, stock_kwargs, overrides)
+    opts = _own_opts()
 
-    settings = _settings(name, given, stock_kwargs)
+    def stock(**overrides: Any) -> Any:
+        return _call_stock(name, stock_kwargs, {"__opts__": opts, **overrides})
+
+    settings = _settings(opts, name, given, stock_kwargs)
     blocking_alias = name == "refresh_modules" and not stock_kwargs.pop("async", True)
     promised = settings["wait"] or settings["notify"]
     if not promised and not name.startswith("sync_"):
@@ -258,8 +276,9 @@ def _dispatch(name: str, given: dict[str, Any], stock_kwargs: dict[str, Any]) ->
     # Where refresh is off by default, False is no opt-out: a waiting call must go live.
     refresh = inspect.signature(getattr(_stock, name)).parameters.get("refresh")
     files_only = bool(refresh and refresh.default and not stock_kwargs.get("refresh", True))
+    dunders = {**globals(), "__opts__": opts}
     try:
-        return call.run(name, stock, dict(globals()), files_only=files_only, **settings)
+        return call.run(name, stock, dunders, files_only=files_only, **settings)
     except SaltException:
         raise
     except Exception as exc:

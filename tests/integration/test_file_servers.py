@@ -73,6 +73,32 @@ def test_gitfs_workers_collide_over_a_cache_folder(faulty, fault):
     assert master.log().count("IsADirectoryError: ") >= 2
 
 
+def test_a_highstate_deletes_nothing_by_half_a_top_file(faulty, fault, tmp_path):
+    master, synced = faulty.master, faulty.extmods / "modules/from_prod.py"
+    master.write("_modules/from_prod.py", "", env="prod")
+    for env in ("base", "prod"):
+        master.write(f"{env}.sls", {env: {"test.nop": []}}, env=env)
+        master.write("top.sls", {env: {"*": [env]}}, env=env)
+    faulty.call("state.apply")
+    fault("prod top")
+    faulty.call("state.apply")
+    assert "were kept: top.sls in saltenv 'prod' failed to download" in faulty.log()
+    assert synced.exists()
+
+    # A fault that is over by the second read.
+    fault("")
+    seen = str(tmp_path / "seen")
+    top = f"{{% if salt.file.file_exists({seen!r}) %}}prod: {{'*': [prod]}}{{% endif %}}"
+    master.write("top.sls", top + f"{{% do salt.file.touch({seen!r}) %}}", env="prod")
+    faulty.call("state.apply")
+    assert "were kept: the top file also names 'prod'" in faulty.log()
+    assert synced.exists()
+
+    master.path("top.sls", env="prod").unlink()
+    faulty.call("state.apply")
+    assert not synced.exists()
+
+
 def test_masterless_gitfs(route, remote, own):
     minion = route.local_minion(
         route.master(),

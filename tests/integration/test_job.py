@@ -84,6 +84,21 @@ def test_synced_code_and_grains_in_the_same_run(resync, master, minion):
     assert returned(result["new grain"])["grain"] == "r7"
 
 
+def test_a_name_that_was_removed_from_a_module_is_gone(resync, master, minion):
+    master.write("_modules/tool.py", "def __virtual__(): return False\ndef says(): return 1")
+    minion.call("saltutil.sync_modules", wait=True)
+    master.write("_modules/tool.py", "def says(): return 2")
+    master.write(
+        "run.sls",
+        """
+        {% set tried = 'tool.says' in salt %}
+        sync: {saltutil.sync_modules: [{wait: True}]}
+        use: {module.run: [{tool.says: []}]}
+        """,
+    )
+    assert returned(by_id(minion.call("state.apply", "run"))["use"]) == 2
+
+
 def test_a_helper_that_the_daemon_imported_is_reloaded(resync, master, minion):
     master.write("_grains/rack.py", "import racks\ndef rack(): return {'rack': racks.NAME}")
     for name in ("r1", "r2"):

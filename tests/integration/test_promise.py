@@ -37,6 +37,21 @@ def test_refresh_grains_with_and_without_pillar(resync, master, minion):
     assert minion.call("probe.pillar", "place") == "in-r1"
 
 
+def test_grains_that_cannot_be_read_fail_the_call(resync, master, minion):
+    static = minion.conf / "grains"
+    static.write_text("role: db\nrack: r1: r2\n")
+    error = minion.fail("saltutil.refresh_grains", wait=True)
+    assert f"the grains could not be read: {static} is not valid YAML near line 2" in error
+    static.write_text("role:db")
+    assert "does not hold 'name: value' pairs" in minion.fail("probe.around", "refresh_grains", "a")
+    static.write_text("# none")
+    master.write("_grains/role.py", "def role(): raise OSError('offline')")
+    cause = "the custom grain role.role raised"
+    assert cause in minion.fail("saltutil.sync_grains", wait=True)
+    assert cause in minion.fail("saltutil.refresh_grains", wait=True, refresh_pillar=False)
+    assert minion.call("saltutil.refresh_pillar", wait=True) is True
+
+
 def test_sync_without_refresh_only_copies(resync, master, minion):
     master.write("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
     before = master.compiles()
@@ -159,8 +174,11 @@ def test_salt_call_without_a_daemon_succeeds(lab, master, own, local):
 def test_salt_call_without_a_daemon_reports_a_broken_pillar(lab, master, own):
     minion = lab.minion(master)
     minion.salt_call("saltutil.sync_all").value()
-    master.write("app.sls", "a: [b", tree="pillar")
-    assert "Rendering SLS 'app'" in minion.salt_call("saltutil.refresh_pillar", "wait=1").error()
+    master.write("app.sls", "a: {{ grains.rack }}", tree="pillar")
+    master.write("_modules/tool.py", "")
+    assert "Rendering SLS 'app'" in minion.salt_call("saltutil.sync_all", "wait=1").error()
+    master.write("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
+    assert minion.salt_call("saltutil.sync_grains", "wait=1").value() == ["grains.rack"]
 
 
 def test_bad_arguments_stop_before_anything_happens(master, minion):

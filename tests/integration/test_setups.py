@@ -32,16 +32,22 @@ def keeps_the_promise(master, target, tmp_path):
     assert target.call("probe.pillar", "value") == "edited"
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"multiprocessing": False},
-        {"ipc_mode": "tcp", "grains_cache": True, "schedule": {"enabled": False}},
-    ],
-    ids=["threads", "tcp-ipc-grains-cache-no-scheduler"],
-)
-def test_configurations(master, own, tmp_path, config):
-    keeps_the_promise(master, own.minion(master, **config), tmp_path)
+def test_threads(master, own, tmp_path):
+    master.write("_modules/tool.py", "def says(): return 1\ndef dropped(): return 1")
+    minion = own.minion(master, multiprocessing=False)
+    assert minion.call("tool.dropped") == 1
+    master.write("_modules/tool.py", "def says(): return 2")
+    keeps_the_promise(master, minion, tmp_path)
+    assert "not available" in minion.fail("tool.dropped")
+
+
+def test_tcp_ipc_grains_cache_providers_and_no_scheduler(master, own, tmp_path):
+    master.write("_modules/mine.py", "def says(): return 1")
+    config = {"ipc_mode": "tcp", "grains_cache": True, "schedule": {"enabled": False}}
+    minion = own.minion(master, providers={"tool": "mine"}, **config)
+    keeps_the_promise(master, minion, tmp_path)
+    master.write("_modules/mine.py", "def says(): return 2")
+    assert minion.call("probe.around", "sync_modules", "a", then="tool.says")["then"] == 2
 
 
 def test_spawned_jobs(lab, master, own, tmp_path):
@@ -207,20 +213,28 @@ def test_proxy_minion(lab, route, master, own, tmp_path):
     keeps_the_promise(master, proxy, tmp_path)
 
 
-def test_deltaproxy_refreshes_the_sub_proxy_that_was_asked(lab, route, master, own):
-    ids = ["sub1", "sub2"]
+@pytest.mark.parametrize(
+    "jobs", ["threads", pytest.param("forks", marks=pytest.mark.one_line(3008))]
+)
+def test_deltaproxy_refreshes_the_sub_proxy_that_was_asked(lab, route, master, own, jobs):
+    ids = [f"sub1-{jobs}", f"sub2-{jobs}"]
 
     def pillar(value):
-        control = {"proxy": {"proxytype": "deltaproxy", "ids": ids}, "value": value}
-        master.write("control.sls", control, tree="pillar")
+        proxy = {"proxytype": "deltaproxy", "ids": ids, "parallel_startup": jobs == "threads"}
+        master.write("control.sls", {"proxy": proxy, "value": value}, tree="pillar")
         master.pillar(proxy={"proxytype": "dummy"}, value=value)
 
-    master.write("top.sls", {"base": {"control": ["control"], "sub*": ["app"]}}, tree="pillar")
+    master.write("top.sls", {"base": {jobs: ["control"], "sub*": ["app"]}}, tree="pillar")
     pillar("old")
     # On 3006.29 and 3007.16, stock Salt blocks for a minute here, waiting on its own loop.
-    control = started_proxy(lab, route, "control", master, metaproxy="deltaproxy")
+    control = started_proxy(
+        lab, route, jobs, master, metaproxy="deltaproxy", multiprocessing=jobs == "forks"
+    )
     asked, other = (master.target(name) for name in ids)
-    asked.answers()
+    # In threads they share one saltutil module, and its __opts__ are those of the last to load it.
+    for target in (asked, other):
+        target.answers()
+        target.call("saltutil.find_job", "0")
     pillar("new")
     assert asked.call("saltutil.refresh_pillar", wait=True) is True
     assert asked.matches("I", "value:new")

@@ -38,6 +38,8 @@ def find_file(path, saltenv, **kwargs):
         os.makedirs = _lose_the_race
     if path == "top.sls":
         _fail_at("top")
+        if saltenv == "prod":
+            _fail_at("prod top")
     return {"path": path, "rel": path} if path == CUT else {}
 
 
