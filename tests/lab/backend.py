@@ -4,7 +4,6 @@ import os
 import pathlib
 
 CUT = "_modules/cut.py"
-_makedirs = os.makedirs
 
 
 def _fault():
@@ -17,11 +16,15 @@ def _fail_at(step):
         raise RuntimeError("storage is offline")
 
 
-def _lose_the_race(path, *args, **kwargs):
-    """Create a folder of gitfs's just after another worker has."""
-    if _fault() == "collide" and "gitfs" in str(path) and str(path).endswith("_modules"):
-        _makedirs(path, exist_ok=True)
-    return _makedirs(path, *args, **kwargs)
+def _losing_the_race(makedirs):
+    """Wrap *makedirs*, to create a folder of gitfs's just after another worker has."""
+
+    def lose(path, *args, **kwargs):
+        if "gitfs" in str(path) and str(path).endswith("_modules") and _fault() == "collide":
+            makedirs(path, exist_ok=True)
+        return makedirs(path, *args, **kwargs)
+
+    return lose
 
 
 def envs():
@@ -35,7 +38,7 @@ def file_list(load):
 
 def find_file(path, saltenv, **kwargs):
     if _fault() == "collide" and os.makedirs.__name__ == "makedirs":
-        os.makedirs = _lose_the_race
+        os.makedirs = _losing_the_race(os.makedirs)
     if path == "top.sls":
         _fail_at("top")
         if saltenv == "prod":

@@ -55,6 +55,11 @@ def listening(host, port):
         return sock.connect_ex((host, port)) == 0
 
 
+def accepting(path):
+    with socket.socket(socket.AF_UNIX) as sock:
+        return sock.connect_ex(str(path)) == 0
+
+
 def own_files():
     return [*REPO.glob("_modules/*.py"), *REPO.glob("_states/*.py")]
 
@@ -283,6 +288,10 @@ class Master(Daemon):
         until(
             lambda: self._running() and all(listening(self.host, port) for port in ports), self.id
         )
+        if SALT_LINE >= 3008 and self.config.get("transport") == "tcp":
+            # A request that comes before its workers listen can wedge such a master for good.
+            workers = self.root / "run/master/workers-default.ipc"
+            until(lambda: accepting(workers), f"the workers of {self.id}")
         with self.publishing:
             if self.client is not None:
                 self.client.destroy()
