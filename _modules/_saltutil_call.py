@@ -88,6 +88,9 @@ class _Call:
         self._link: Link | None = None
         self._no_daemon = False
         self.sync = Sync(self._opts, strict)
+        if self._job.in_second_opinion:
+            # A sync in the top file has run once already, and our caller holds the lock.
+            self.sync.close()
         self.cleanup = contextlib.ExitStack()
         self.cleanup.callback(self.sync.close)
 
@@ -203,7 +206,7 @@ class _Call:
 
     def _finish_sync(self) -> None:
         if self._job.highstate is not None and not self.sync.errors and self.sync.has_surplus:
-            self.sync.doubt = second_opinion(*self._job.highstate)
+            self.sync.doubt = second_opinion(self._job.highstate)
         self.sync.prune()
         self.sync.close()
 

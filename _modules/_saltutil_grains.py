@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import logging
 import os
 import threading
 from collections.abc import Iterator
 from typing import Any
 
+import salt.grains.extra
 import salt.utils.platform
 import salt.utils.yaml
 
@@ -28,8 +30,7 @@ def raising_grains() -> Iterator[list[str]]:
             threading.get_ident() == thread
             and str(record.msg).startswith("Failed to load grains defined in")
             and isinstance(record.args, tuple)
-            # Not Salt's own grains, which an operator cannot mend.
-            and ".ext.grains." in getattr(record.args[-1], "__module__", "")
+            and _is_custom_grain(record.args[-1])
         ):
             names.append(str(record.args[0]))
         return True
@@ -48,6 +49,16 @@ def grain_errors(opts: Any, raised: list[str]) -> str | None:
     return "the grains could not be read: " + "; ".join(faults) if faults else None
 
 
+def _is_custom_grain(function: Any) -> bool:
+    """Leave out Salt's own grains, and helpers that Salt calls without their arguments."""
+    return ".ext.grains." in getattr(function, "__module__", "") and not any(
+        each.default is each.empty
+        and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        and name not in ("proxy", "grains")
+        for name, each in inspect.signature(function).parameters.items()
+    )
+
+
 def _static_file_faults(opts: Any) -> Iterator[str]:
     if "conf_file" not in opts:
         return
@@ -57,8 +68,10 @@ def _static_file_faults(opts: Any) -> Iterator[str]:
     if salt.utils.platform.is_proxy():
         folder = os.path.join(folder, "proxy.d", opts["id"])
     path = os.path.join(folder, "grains")
+    # The parser that Salt uses for this file: since 3008, PyYAML's own.
+    parser = getattr(salt.grains.extra, "yaml", salt.utils.yaml)
     try:
-        grains = salt.utils.yaml.safe_load(files.read(path) or b"")
+        grains = parser.safe_load(files.read(path) or b"")
     except OSError as exc:
         yield str(exc)
     except Exception as exc:  # not only YAMLError: a bad date is a ValueError

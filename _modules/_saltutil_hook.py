@@ -19,11 +19,11 @@ import salt.utils.event
 
 from . import _saltutil_protocol as protocol
 from ._saltutil_connection import Connection, Outcome, Superseded, record
+from ._saltutil_imports import forget_imports
 from ._saltutil_protocol import Message
 from ._saltutil_report import changed_keys, snapshot
 from ._saltutil_salt import (
     HOOKED_METHODS,
-    forget_imports,
     gen,
     installed_hook,
     pack_event,

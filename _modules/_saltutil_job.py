@@ -17,8 +17,10 @@ from salt.exceptions import CommandExecutionError
 
 from . import _saltutil_protocol as protocol
 from ._saltutil_grains import grain_errors, raising_grains
+from ._saltutil_imports import forget_imports
 from ._saltutil_report import changed_keys, render_errors, snapshot
-from ._saltutil_salt import TOP_ENVS_KEY, forget_imports, is_loader, linked_loaders, rebind, unload
+from ._saltutil_salt import TOP_ENVS_KEY, copy_opts, is_loader, linked_loaders, rebind, unload
+from ._saltutil_top import Choice
 
 _MINIONS = ("salt.minion", "metaproxy.proxy", "metaproxy.deltaproxy")
 _PASS_THROUGH = ("saltutil", "state")
@@ -49,7 +51,8 @@ class Job:
     def __init__(self, opts: Any, proxy: Any) -> None:
         self.in_daemon = False
         self.origin: str | None = None
-        self.highstate: tuple[Any, Any] | None = None  # and its environments, during its own sync
+        self.highstate: Choice | None = None  # during a highstate's own sync
+        self.in_second_opinion = False
         self._opts = opts
         self._proxy = proxy if is_loader(proxy) else None
         self._scopes: list[_Scope] = []
@@ -82,7 +85,12 @@ class Job:
                 if name == "call":
                     self._scopes[-1].low = self._scopes[-1].low or frame.f_locals.get("low")
                 elif name == "load_dynamic":
-                    self.highstate = frame.f_locals["self"], frame.f_locals["matches"]
+                    whitelist = frame.f_back and frame.f_back.f_locals.get("whitelist")
+                    self.highstate = Choice(
+                        frame.f_locals["self"], frame.f_locals["matches"], whitelist
+                    )
+            elif name == "second_opinion" and module.endswith("._saltutil_top"):
+                self.in_second_opinion = True
             elif name in ("thread_return", "thread_multi_return") and module.endswith(_MINIONS):
                 self.in_daemon, single = True, name == "thread_return"
                 self.origin = str(frame.f_locals["opts"]["master"])
@@ -98,7 +106,7 @@ class Job:
 
     def read_grains(self, force: bool) -> dict[str, Any]:
         # On a copy, because reading grains overwrites opts["grains"] along the way.
-        grains: dict[str, Any] = salt.loader.grains(self._opts.copy(), force, proxy=self._proxy)
+        grains: dict[str, Any] = salt.loader.grains(copy_opts(self._opts), force, proxy=self._proxy)
         return grains
 
     def fetch_grains(self, request: protocol.Message) -> None:
@@ -123,7 +131,9 @@ class Job:
             key = (scope.opts["saltenv"], scope.opts.get("pillarenv"), override)
             pillar = next((pillar for known, pillar in compiled if known == key), None)
             if pillar is None:
-                opts = {**scope.opts.copy(), **address}
+                opts = copy_opts(scope.opts)
+                # A masterless compile would merge the old pillar in, removed keys and all.
+                opts.update(address, pillar={})
                 pillar = _compile(opts, scope.fresh["grains"], override, clean_cache)
                 compiled.append((key, pillar))
             scope.fresh["pillar"] = pillar
@@ -186,8 +196,7 @@ def _state_of(names: dict[str, Any]) -> Any:
 
 
 def _compile(opts: Any, grains: dict[str, Any], override: Any, clean_cache: bool) -> Any:
-    # Without the old pillar, which a masterless compile would merge in, removed keys and all.
-    own = {**opts, "grains": grains, "pillar": {}}
+    own = {**opts.copy(), "grains": grains}
     # Only the asynchronous client can ask the master to clear its pillar cache.
     client = salt.utils.asynchronous.SyncWrapper(
         salt.pillar.get_async_pillar,

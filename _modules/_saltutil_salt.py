@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import datetime
-import os
 import sys
-import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -81,6 +79,11 @@ def publish_directly(manager: Any, tag: str, data: dict[str, Any]) -> bool:
     return hasattr(publisher, "handle_publish") and bool(publisher.handle_publish(package, None))
 
 
+def copy_opts(opts: Any) -> Any:
+    """Copy options shallowly. 3008's own ``copy`` rebuilds all of pillar, and can fail at it."""
+    return opts.from_parent(opts) if hasattr(opts, "from_parent") else dict(opts)
+
+
 def is_loader(candidate: object) -> bool:
     return isinstance(candidate, salt.loader.lazy.LazyLoader)
 
@@ -126,29 +129,3 @@ def unload(loader: Any) -> None:
         for alias, module in providers.items():
             for name, function in salt.loader.raw_mod(loader.opts, str(module), loader).items():
                 loader._dict[f"{alias}.{name.rpartition('.')[2]}"] = function
-
-
-def forget_imports(opts: Any) -> None:
-    """Drop what no Salt refresh drops of synced code: plain imports, and names that are gone."""
-    folder = os.path.join(opts["extension_modules"], "")
-    for name, module in list(sys.modules.items()):
-        names = getattr(module, "__dict__", {})
-        if not str(names.get("__file__")).startswith(folder):
-            continue
-        if "__salt_loader__" in names:
-            if "__path__" not in names and not name.endswith(".module.saltutil"):
-                _blank_if_changed(name, names)
-        elif not name.startswith(("salt.", "_saltutil_wait_")):
-            sys.modules.pop(name, None)
-
-
-def _blank_if_changed(name: str, names: Mapping[str, Any]) -> None:
-    # Salt runs new source in the old module object, and some releases expect to find one there.
-    # Only after a change: on 3006, a thread that is loading the module just now would lose it.
-    try:
-        stamp = os.stat(names["__file__"]).st_mtime_ns
-    except OSError:  # removed
-        stamp = 0
-    if names.get("_saltutil_stamp") != stamp:
-        sys.modules[name] = blank = types.ModuleType(name)
-        vars(blank)["_saltutil_stamp"] = stamp

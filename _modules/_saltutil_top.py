@@ -7,7 +7,7 @@ at all, and the sync would then delete the modules of the environments that it n
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import salt.state
 import salt.utils.url
@@ -19,6 +19,14 @@ from ._saltutil_source import SERVER_ERROR, download_error
 BROKEN_PILLAR = "the pillar had errors when the top file chose the environments"
 # Without the error's own text, which may quote pillar. Salt logs it.
 _RENDER_ERROR = "the top file failed to render; see the minion log"
+
+
+class Choice(NamedTuple):
+    """The environments that a running highstate has chosen."""
+
+    highstate: Any
+    environments: Collection[str]
+    whitelist: Any
 
 
 def checked_highstate(
@@ -37,8 +45,9 @@ def checked_highstate(
     return HighState(*args, file_client=_checked(client, on_error), **kwargs)
 
 
-def second_opinion(highstate: Any, environments: Collection[str]) -> str | None:
-    """Say why the *environments* that a running highstate chose may be too few, if they may."""
+def second_opinion(choice: Choice) -> str | None:
+    """Say why the chosen environments may be too few, if they may."""
+    highstate, environments, whitelist = choice
     if highstate.opts["pillar"].get("_errors"):
         return BROKEN_PILLAR
     errors: list[str] = []
@@ -50,6 +59,7 @@ def second_opinion(highstate: Any, environments: Collection[str]) -> str | None:
         return f"a second read of the top file raised {type(exc).__name__}"
     finally:
         highstate.client = client
+    matches = highstate.matches_whitelist(matches, whitelist)
     errors += [f"the top file also names '{env}'" for env in matches if env not in environments]
     return "; ".join(errors) or None
 

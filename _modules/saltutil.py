@@ -92,7 +92,9 @@ def _own_opts() -> Any:
     ``__opts__`` is that of whichever loader last read this file, such as another sub-proxy's.
     """
     loader = __salt__.loader()
-    return (__opts__ if loader is None else loader.opts).copy()
+    opts = __opts__ if loader is None else loader.opts
+    # As _saltutil_salt.copy_opts does; this file has to work without it.
+    return opts.from_parent(opts) if hasattr(opts, "from_parent") else dict(opts)
 
 
 def _rebound(members: Mapping[str, Any], namespace: dict[str, Any]) -> dict[str, Any]:

@@ -94,8 +94,10 @@ def test_a_highstate_deletes_nothing_by_half_a_top_file(faulty, fault, tmp_path)
     assert "were kept: the top file also names 'prod'" in faulty.log()
     assert synced.exists()
 
-    master.path("top.sls", env="prod").unlink()
-    faulty.call("state.apply")
+    # A top file that syncs must not wait for the lock of the sync that reads it again.
+    sync = "{% do salt.saltutil.sync_grains(saltenv='base', refresh=False) %}"
+    master.write("top.sls", sync + "prod: {'*': [prod]}", env="prod")
+    faulty.call("state.highstate", whitelist="base")
     assert not synced.exists()
 
 

@@ -198,7 +198,9 @@ def test_a_call_from_jinja_or_a_slot(master, minion, tmp_path):
 def test_masterless_salt_call(route, own, tmp_path):
     tree = route.master()  # never started: it only lends its folders
     minion = route.local_minion(tree, fileserver_list_cache_time=0)
-    tree.pillar(release="one", dropped="yes")
+    # 3008 cannot copy options that hold a defaultdict.
+    first = "dict(release='one', dropped=collections.defaultdict(list))"
+    tree.write("app.sls", f"#!py\nimport collections\ndef run(): return {first}", tree="pillar")
     states = {
         "edit": edit(tree.path("app.sls", tree="pillar"), "release: two"),
         "refresh": {"module.run": [{"saltutil.sync_all": [{"wait": True}, {"timeout": 0}]}]},

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lab import until
+from tests.lab import SALT_LINE, until
 
 SECRET = "s3cret-9f2c"
 
@@ -44,6 +44,10 @@ def test_grains_that_cannot_be_read_fail_the_call(resync, master, minion):
     assert f"the grains could not be read: {static} is not valid YAML near line 2" in error
     static.write_text("role:db")
     assert "does not hold 'name: value' pairs" in minion.fail("probe.around", "refresh_grains", "a")
+    static.write_text("role: db\nrole: web")  # which only 3008 accepts
+    master.write("_grains/role.py", "def helper(key): return key")
+    accepted = minion.begin("saltutil.sync_grains", wait=True).result().ok
+    assert accepted == (minion.call("probe.grain", "role") == "web") == (SALT_LINE >= 3008)
     static.write_text("# none")
     master.write("_grains/role.py", "def role(): raise OSError('offline')")
     cause = "the custom grain role.role raised"

@@ -40,6 +40,30 @@ def test_threads(master, own, tmp_path):
     keeps_the_promise(master, minion, tmp_path)
     assert "not available" in minion.fail("tool.dropped")
 
+    # A refresh by another job must not keep a prereq's dry run from a state that is loaded.
+    act = """
+        def act(name):
+            with open(name, "a") as log:
+                log.write("dry " if __opts__["test"] else "real ")
+            return dict(name=name, result=True, changes={"acted": True}, comment="")
+        """
+    master.write("_states/mine.py", act)
+    minion.call("saltutil.sync_states", wait=True)
+    go, log = tmp_path / "go", tmp_path / "log"
+    states = {
+        "load": {"mine.act": [{"name": str(tmp_path / "first")}, {"order": 1}]},
+        "pause": {"module.run": [{"probe.paused": [str(go), "test.ping"]}, {"order": 2}]},
+        "before": {"test.nop": [{"prereq": [{"mine": "after"}]}]},
+        "after": {"mine.act": [{"name": str(log)}]},
+    }
+    master.write("run.sls", states)
+    job = minion.begin("state.apply", "run")
+    until(go.exists)
+    minion.call("saltutil.refresh_modules", wait=True)
+    go.unlink()
+    job.value()
+    assert log.read_text() == "dry real "
+
 
 def test_tcp_ipc_grains_cache_providers_and_no_scheduler(master, own, tmp_path):
     master.write("_modules/mine.py", "def says(): return 1")
