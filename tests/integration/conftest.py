@@ -51,6 +51,7 @@ def master(shared_master):
     for path, content in before.items():
         if after.get(path) != content:
             path.write_bytes(content)
+    shared_master.clear_list_cache()
 
 
 @pytest.fixture

@@ -69,12 +69,12 @@ def test_push_to_live(lab, own):
 def test_a_new_minion_is_right_on_its_first_run(lab, own, tmp_path):
     master = own.master(**yaml.safe_load((EXAMPLES / "master.d/reactor.conf").read_text()))
     for name in ("reactor/start.sls", "orch/first_run.sls"):
-        master.write(name, (EXAMPLES / name).read_text())
-    master.write("_grains/role.py", "def role(): return {'role': 'web'}")
-    master.write("top.sls", "prod: {'G@role:web': [{{ grains['role'] }}]}\nbase: {'*': []}")
+        master.deploy(name, (EXAMPLES / name).read_text())
+    master.deploy("_grains/role.py", "def role(): return {'role': 'web'}")
+    master.deploy("top.sls", "prod: {'G@role:web': [{{ grains['role'] }}]}\nbase: {'*': []}")
     master.write("app.sls", "greeting: hello {{ grains.get('role') }}", tree="pillar")
     managed = [{"name": str(tmp_path / "out")}, {"contents_pillar": "greeting"}]
-    master.write("web.sls", {"use": {"file.managed": managed}}, env="prod")
+    master.deploy("web.sls", {"use": {"file.managed": managed}}, env="prod")
     lab.minion(master).launch()
     assert written(tmp_path / "out") == "hello web\n"
 

@@ -53,6 +53,7 @@ def fault(faulty):
 )
 def test_an_error_deletes_nothing(faulty, fault, step, cause, saltenv):
     faulty.master.path("_modules/doomed.py").unlink(missing_ok=True)
+    faulty.master.clear_list_cache()
     before = set(faulty.extmods.glob("modules/*.py"))
     assert faulty.extmods / "modules/doomed.py" in before
     fault(step)
@@ -63,7 +64,7 @@ def test_an_error_deletes_nothing(faulty, fault, step, cause, saltenv):
 
 def test_gitfs_workers_collide_over_a_cache_folder(faulty, fault):
     master = faulty.master
-    master.write("_modules/doomed.py", "")
+    master.deploy("_modules/doomed.py", "")
     for name in ("refs", "hash"):
         folder = master.root / "cache/gitfs" / name
         folder.rename(folder.with_suffix(".old"))
@@ -75,10 +76,10 @@ def test_gitfs_workers_collide_over_a_cache_folder(faulty, fault):
 
 def test_a_highstate_deletes_nothing_by_half_a_top_file(faulty, fault, tmp_path):
     master, synced = faulty.master, faulty.extmods / "modules/from_prod.py"
-    master.write("_modules/from_prod.py", "", env="prod")
+    master.deploy("_modules/from_prod.py", "", env="prod")
     for env in ("base", "prod"):
-        master.write(f"{env}.sls", {env: {"test.nop": []}}, env=env)
-        master.write("top.sls", {env: {"*": [env]}}, env=env)
+        master.deploy(f"{env}.sls", {env: {"test.nop": []}}, env=env)
+        master.deploy("top.sls", {env: {"*": [env]}}, env=env)
     faulty.call("state.apply")
     fault("prod top")
     faulty.call("state.apply")
@@ -114,7 +115,7 @@ def test_masterless_gitfs(route, remote, own):
 
 
 def test_a_stale_hash_on_the_master_does_not_keep_a_file_away(resync, master, minion):
-    path = master.write("_modules/tool.py", "def says(): return 'old'")
+    path = master.deploy("_modules/tool.py", "def says(): return 'old'")
     minion.call("cp.hash_file", "salt://_modules/tool.py")
     stamp = path.stat().st_mtime_ns
     path.write_text("def says(): return 'new'")

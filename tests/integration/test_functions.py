@@ -29,7 +29,7 @@ def test_mmodule_works_as_in_stock(minion):
 
 
 def test_a_synced_matcher_is_live(resync, master, minion):
-    master.write("_matchers/pcre_match.py", "def match(tgt, **kwargs): return tgt == '.*|magic'")
+    master.deploy("_matchers/pcre_match.py", "def match(tgt, **kwargs): return tgt == '.*|magic'")
     assert minion.call("saltutil.sync_matchers", wait=True) == ["matchers.pcre_match"]
     assert minion.call("match.pcre", ".*") is False
     assert minion.matches("E", ".*|magic")
@@ -52,10 +52,10 @@ def test_the_option_makes_existing_trees_wait(master, own, tmp_path):
     job.value()
     assert minion.matches("G", "rack:r9") and minion.matches("I", "place:in-r9")
 
-    master.write("tree/file.txt", "content")
-    master.write("top.sls", {"base": {"*": ["run"]}})
+    master.deploy("tree/file.txt", "content")
+    master.deploy("top.sls", {"base": {"*": ["run"]}})
     recurse = {"file.recurse": [{"name": str(tmp_path)}, {"source": "salt://tree"}]}
-    master.write("run.sls", {"reloads modules": recurse})
+    master.deploy("run.sls", {"reloads modules": recurse})
     with minion.tap() as bus:
         minion.call("state.apply")
         minion.call("state.apply", "run", sync_mods="all")
@@ -74,11 +74,11 @@ def test_options_from_pillar_reach_a_plain_module_run(master, minion, tmp_path):
 
 def test_details(resync, master, minion):
     master.pillar(kept=1, edited=1, dropped=1)
-    master.write("_modules/old.py", "")
+    master.deploy("_modules/old.py", "")
     minion.call("saltutil.sync_all", wait=True)
     master.pillar(kept=1, edited=2, added=1)
     master.path("_modules/old.py").unlink()
-    master.write("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
+    master.deploy("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
     details = minion.call("saltutil.sync_all", wait=True, details=True)
     assert details.pop("return")["grains"] == ["grains.rack"]
     assert details.pop("seconds") > 0
@@ -91,7 +91,7 @@ def test_details(resync, master, minion):
 
 
 def test_pillar_state(master, minion):
-    master.write("run.sls", {"refresh": {"saltutil.refresh_pillar": [{"timeout": 60}]}})
+    master.deploy("run.sls", {"refresh": {"saltutil.refresh_pillar": [{"timeout": 60}]}})
     master.pillar(key="secret-value", schedule={"job": {"function": "test.ping", "days": 9}})
     state = only(minion.call("state.apply", "run", test=True))
     assert (state["result"], state["changes"]) == (None, {})
@@ -106,7 +106,7 @@ def test_pillar_state(master, minion):
 
 @pytest.mark.one_line(3006)
 def test_grains_state_with_requisites_and_volatile_grains(resync, master, minion):
-    master.write(
+    master.deploy(
         "_grains/clock.py",
         "import os, time\ndef clock(): return dict(now=int(time.time()), dice=os.urandom(8).hex())",
     )
@@ -124,7 +124,7 @@ watcher:
 always:
   saltutil.refresh_grains: []
 """
-    master.write("run.sls", text + watchers)
+    master.deploy("run.sls", text + watchers)
     first, second = (
         {state["__id__"]: state for state in minion.call("state.apply", "run").values()}
         for _ in range(2)
@@ -145,8 +145,8 @@ def test_a_failing_state_gives_the_cause(master, minion):
         "typo": {"saltutil.refresh_modules": [{"timeout": "soon"}]},
         "sync": {"saltutil.sync_modules": [{"wait": True}]},
     }
-    master.write("run.sls", states)
-    master.write("_modules/bad.py", "def (")
+    master.deploy("run.sls", states)
+    master.deploy("_modules/bad.py", "def (")
     result = minion.begin("state.sls", "run").result().value
     failed = {s["__id__"]: s["comment"] for s in result.values() if s["result"] is False}
     assert "Rendering SLS 'app' failed" in failed["pillar"]
@@ -159,7 +159,7 @@ def test_a_failing_state_gives_the_cause(master, minion):
 @pytest.mark.one_line(3006)
 def test_an_orchestration_waits_for_the_event(master, minion):
     master.pillar(value="announced")
-    master.write("orchestrate.sls", example("wait-for-event", {"web1": minion.id}))
+    master.deploy("orchestrate.sls", example("wait-for-event", {"web1": minion.id}))
     master.command("salt_run", "state.orchestrate", "orchestrate").value()
     assert minion.call("probe.pillar", "value") == "announced"
 

@@ -69,6 +69,7 @@ def test_uninstalling_restores_stock(master, own, how):
     if how == "remove":
         for path in own_files():
             master.path(f"{path.parent.name}/{path.name}").unlink()
+        master.clear_list_cache()
         minion.call("saltutil.sync_all", wait=True)
     else:
         minion.call("saltutil.sync_all", extmod_blacklist=",".join(p.stem for p in own_files()))

@@ -10,7 +10,7 @@ from tests.lab.routes import Route, needs_git
 
 def works(master, minion):
     master.pillar(value="live")
-    master.write("run.sls", {"refresh": {"saltutil.refresh_pillar": []}})
+    master.deploy("run.sls", {"refresh": {"saltutil.refresh_pillar": []}})
     (state,) = minion.call("state.apply", "run").values()
     assert state["changes"] == {"pillar": ["value"]}
     assert minion.matches("I", "value:live")
@@ -56,6 +56,7 @@ def test_pip(name):
         minion.call("saltutil.sync_all", wait=True)
         assert loaded_from() == str(minion.extmods / "modules" / "saltutil.py")
         shutil.rmtree(master.path("_modules"))
+        master.clear_list_cache()
         minion.call("saltutil.sync_modules", wait=True)
         assert "site-packages" in loaded_from()
         route.pip("uninstall", "--yes", "saltutil-wait")

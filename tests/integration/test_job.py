@@ -28,7 +28,7 @@ def returned(state):
 @pytest.mark.parametrize("refresh", [NEW_STYLE, OLD_STYLE], ids=["new-style", "old-style"])
 def test_every_reader_in_a_state_run(master, minion, tmp_path, refresh):
     master.pillar(release="one", dropped="yes")
-    master.write("release.j2", "{{ pillar.release }} {{ salt['pillar.get']('release') }}")
+    master.deploy("release.j2", "{{ pillar.release }} {{ salt['pillar.get']('release') }}")
     is_two = [{"fun": "match.pillar", "tgt": "release:two"}]
     template = [{"name": str(tmp_path / "template")}, {"source": "salt://release.j2"}]
     slot = "__slot__:salt:probe.pillar(release)"
@@ -46,7 +46,7 @@ def test_every_reader_in_a_state_run(master, minion, tmp_path, refresh):
         "onlyif": {"test.succeed_with_changes": [{"onlyif": is_two}]},
         "unless": {"test.fail_without_changes": [{"unless": is_two}]},
     }
-    master.write("run.sls", states)
+    master.deploy("run.sls", states)
     result = by_id(minion.call("state.apply", "run"))
     assert returned(result["function"]) == dict(pillar="two", opts="two", raw="two", grain=None)
     assert set(returned(result["dropped"]).values()) == {None}
@@ -57,10 +57,10 @@ def test_every_reader_in_a_state_run(master, minion, tmp_path, refresh):
 
 
 def test_synced_code_and_grains_in_the_same_run(resync, master, minion):
-    master.write("_modules/tool.py", "import helper\ndef says(): return 'v1', helper.WORD")
-    master.write("_utils/helper.py", "WORD = 'h1'")
+    master.deploy("_modules/tool.py", "import helper\ndef says(): return 'v1', helper.WORD")
+    master.deploy("_utils/helper.py", "WORD = 'h1'")
     state = "def ok(name): return dict(name=name, result=True, changes={}, comment='ran')"
-    master.write(
+    master.deploy(
         "run.sls",
         {
             "before": run("tool.says"),
@@ -71,6 +71,8 @@ def test_synced_code_and_grains_in_the_same_run(resync, master, minion):
             "helper": edit(master.path("_utils/helper.py"), "WORD = 'h2'"),
             "state": edit(master.path("_states/fresh.py"), state),
             "grain": edit(master.path("_grains/rack.py"), "def rack(): return {'rack': 'r7'}"),
+            # The master listed its files as this run began, before the last two were written.
+            "list": {"file.absent": [{"name": str(master.root / "cache/file_lists/roots/base.p")}]},
             "sync": {"saltutil.sync_all": [{"wait": True}]},
             "after": run("tool.says"),
             "new state": {"fresh.ok": []},
@@ -85,10 +87,10 @@ def test_synced_code_and_grains_in_the_same_run(resync, master, minion):
 
 
 def test_a_name_that_was_removed_from_a_module_is_gone(resync, master, minion):
-    master.write("_modules/tool.py", "def __virtual__(): return False\ndef says(): return 1")
+    master.deploy("_modules/tool.py", "def __virtual__(): return False\ndef says(): return 1")
     minion.call("saltutil.sync_modules", wait=True)
     master.write("_modules/tool.py", "def says(): return 2")
-    master.write(
+    master.deploy(
         "run.sls",
         """
         {% set tried = 'tool.says' in salt %}
@@ -100,9 +102,9 @@ def test_a_name_that_was_removed_from_a_module_is_gone(resync, master, minion):
 
 
 def test_a_helper_that_the_daemon_imported_is_reloaded(resync, master, minion):
-    master.write("_grains/rack.py", "import racks\ndef rack(): return {'rack': racks.NAME}")
+    master.deploy("_grains/rack.py", "import racks\ndef rack(): return {'rack': racks.NAME}")
     for name in ("r1", "r2"):
-        master.write("_utils/racks.py", f"NAME = {name!r}")
+        master.deploy("_utils/racks.py", f"NAME = {name!r}")
         minion.call("saltutil.sync_all", refresh=False)
         minion.call("saltutil.sync_all", wait=True)
         assert minion.call("probe.grain", "rack") == name
@@ -119,7 +121,7 @@ def test_the_run_keeps_its_environments_and_override(master, minion):
         "mine": run("probe.pillar", "mine"),
         "saltenv": run("config.option", "saltenv"),
     }
-    master.write("run.sls", states, env="prod")
+    master.deploy("run.sls", states, env="prod")
     before = master.compiles()
     kwargs = {"saltenv": "prod", "pillarenv": "prod", "pillar": {"mine": "cli"}}
     result = by_id(minion.call("state.apply", "run", **kwargs))
@@ -133,8 +135,8 @@ def test_the_run_keeps_its_environments_and_override(master, minion):
 
 
 def test_a_custom_function(resync, master, minion):
-    master.write("_modules/tool.py", "def says(): return 'synced'")
-    master.write("_grains/rack.py", "def rack(): return {'key': 'grain'}")
+    master.deploy("_modules/tool.py", "def says(): return 'synced'")
+    master.deploy("_grains/rack.py", "def rack(): return {'key': 'grain'}")
     master.pillar(key="new")
     assert minion.call("probe.around", "sync_all", "key", then="tool.says") == {
         **dict.fromkeys(("pillar", "opts", "raw"), "new"),
@@ -161,7 +163,7 @@ def test_the_manuals_first_example_through_salt_call(master, minion, tmp_path):
         "/srv/pillar/app.sls": master.path("app.sls", tree="pillar"),
         "/etc/app-release": tmp_path / "release",
     }
-    master.write("run.sls", example("edit-refresh-use", paths))
+    master.deploy("run.sls", example("edit-refresh-use", paths))
     minion.salt_call("state.apply", "run").value()
     assert (tmp_path / "release").read_text() == "two\n"
     assert minion.call("probe.pillar", "release") == "two"
@@ -170,17 +172,17 @@ def test_the_manuals_first_example_through_salt_call(master, minion, tmp_path):
 def test_the_manuals_way_around_rendered_jinja(master, minion, tmp_path):
     master.pillar(release="one")
     paths = {"/srv/pillar/app.sls": master.path("app.sls", tree="pillar")}
-    master.write("run.sls", example("second-render", paths))
-    master.write("deploy.sls", {"use": edit(tmp_path / "out", "{{ pillar.release }}")})
+    master.deploy("run.sls", example("second-render", paths))
+    master.deploy("deploy.sls", {"use": edit(tmp_path / "out", "{{ pillar.release }}")})
     minion.call("state.apply", "run")
     assert (tmp_path / "out").read_text() == "two\n"
 
 
 def test_a_call_from_jinja_or_a_slot(master, minion, tmp_path):
     master.pillar(release="one")
-    master.write("source.txt", "found")
+    master.deploy("source.txt", "found")
     pillar = master.path("app.sls", tree="pillar")
-    master.write(
+    master.deploy(
         "run.sls",
         f"""
         {{% do salt['file.write']('{pillar}', 'release: two') %}}
@@ -225,7 +227,7 @@ def test_a_grain_that_needs_the_main_thread_or_hangs(resync, master, minion, tmp
             signal.signal(signal.SIGUSR2, signal.getsignal(signal.SIGUSR2))
             return {{"rack": "r7"}}
         """
-    master.write("_grains/rack.py", grain)
+    master.deploy("_grains/rack.py", grain)
     assert minion.call("probe.around", "sync_grains", "rack")["grain"] == "r7"
     wait = [{"wait": True, "timeout": 2, "__kwarg__": True}]
     result = minion.begin(["file.touch", "saltutil.refresh_grains"], [str(hang)], wait).result()
@@ -235,9 +237,9 @@ def test_a_grain_that_needs_the_main_thread_or_hangs(resync, master, minion, tmp
 
 
 def test_a_call_in_onlyif_keeps_the_states_dry_run_and_provider(resync, master, minion, tmp_path):
-    master.write("_modules/other.py", "def echo(text): return 'provided'")
+    master.deploy("_modules/other.py", "def echo(text): return 'provided'")
     says = "dict(name=name, result=True, changes={}, comment=__salt__['test.echo']('own'))"
-    master.write("_states/custom.py", f"def says(name, **kwargs): return {says}")
+    master.deploy("_states/custom.py", f"def says(name, **kwargs): return {says}")
     minion.call("saltutil.sync_all", wait=True)
     onlyif = {"onlyif": [{"fun": "saltutil.refresh_modules", "wait": True}]}
     states = {
@@ -245,7 +247,7 @@ def test_a_call_in_onlyif_keeps_the_states_dry_run_and_provider(resync, master, 
         "file": {"file.managed": [{"name": str(tmp_path / "out")}, {"contents": "x"}, onlyif]},
         "echo": {"custom.says": [{"provider": [{"test": "other"}]}, onlyif]},
     }
-    master.write("run.sls", states)
+    master.deploy("run.sls", states)
     result = by_id(minion.call("state.apply", "run"))
     assert result["first"]["changes"] and result["file"]["changes"]
     assert result["echo"]["comment"] == "provided"
@@ -260,6 +262,6 @@ def test_a_spawned_parallel_state_after_the_refresh(master, minion):
         "refresh": NEW_STYLE,
         "read": {"module.run": read},
     }
-    master.write("run.sls", states)
+    master.deploy("run.sls", states)
     result = minion.command("salt_call", "state.apply", "run", LAB_SPAWN="1").value()
     assert returned(by_id(result)["read"]) == "new"

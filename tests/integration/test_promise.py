@@ -17,8 +17,8 @@ def test_new_pillar_is_live_and_matches_after_one_compile(master, minion):
 
 
 def test_code_then_grains_then_pillar(resync, master, minion):
-    master.write("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
-    master.write("_modules/fresh.py", "def says(): return __pillar__['place']")
+    master.deploy("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
+    master.deploy("_modules/fresh.py", "def says(): return __pillar__['place']")
     master.write("app.sls", "place: in-{{ grains.get('rack') }}", tree="pillar")
     result = minion.call("saltutil.sync_all", wait=True)
     assert (result["grains"], result["modules"]) == (["grains.rack"], ["modules.fresh"])
@@ -45,7 +45,7 @@ def test_grains_that_cannot_be_read_fail_the_call(resync, master, minion):
     static.write_text("role:db")
     assert "does not hold 'name: value' pairs" in minion.fail("probe.around", "refresh_grains", "a")
     static.write_text("role: db\nrole: web")  # which only 3008 accepts
-    master.write("_grains/role.py", "def helper(key): return key")
+    master.deploy("_grains/role.py", "def helper(key): return key")
     accepted = minion.begin("saltutil.sync_grains", wait=True).result().ok
     assert accepted == (minion.call("probe.grain", "role") == "web") == (SALT_LINE >= 3008)
     static.write_text("# none")
@@ -57,7 +57,7 @@ def test_grains_that_cannot_be_read_fail_the_call(resync, master, minion):
 
 
 def test_sync_without_refresh_only_copies(resync, master, minion):
-    master.write("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
+    master.deploy("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
     before = master.compiles()
     result = minion.call("saltutil.sync_all", saltenv="base", wait=True, refresh=False)
     assert result["grains"] == ["grains.rack"]
@@ -90,8 +90,8 @@ def test_render_error_fails_the_cli_module_run_and_salt_function(master, minion)
     call = {"saltutil.refresh_pillar": [{"wait": True}]}
     function = [{"name": "saltutil.refresh_pillar"}, {"tgt": minion.id}, {"kwarg": {"wait": True}}]
     pillar = str(master.path("app.sls", tree="pillar"))
-    master.write("orchestrate.sls", {"refresh": {"salt.function": function}})
-    master.write(
+    master.deploy("orchestrate.sls", {"refresh": {"salt.function": function}})
+    master.deploy(
         "run.sls",
         {
             "break": {"file.managed": [{"name": pillar}, {"contents": "a: [b"}]},
@@ -179,9 +179,9 @@ def test_salt_call_without_a_daemon_reports_a_broken_pillar(lab, master, own):
     minion = lab.minion(master)
     minion.salt_call("saltutil.sync_all").value()
     master.write("app.sls", "a: {{ grains.rack }}", tree="pillar")
-    master.write("_modules/tool.py", "")
+    master.deploy("_modules/tool.py", "")
     assert "Rendering SLS 'app'" in minion.salt_call("saltutil.sync_all", "wait=1").error()
-    master.write("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
+    master.deploy("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
     assert minion.salt_call("saltutil.sync_grains", "wait=1").value() == ["grains.rack"]
 
 

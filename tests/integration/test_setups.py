@@ -17,7 +17,7 @@ WAIT = {"wait": True, "__kwarg__": True}
 def keeps_the_promise(master, target, tmp_path):
     master.write("app.sls", "value: {{ grains.get('rack') }}", tree="pillar")
     for rack in ("r1", "r2"):
-        master.write(
+        master.deploy(
             "_grains/rack.py", f"__proxyenabled__ = ['*']\nrack = lambda: dict(rack={rack!r})"
         )
         assert target.call("saltutil.sync_all", wait=True)["grains"] in (["grains.rack"], [])
@@ -33,7 +33,7 @@ def keeps_the_promise(master, target, tmp_path):
 
 
 def test_threads(master, own, tmp_path):
-    master.write("_modules/tool.py", "def says(): return 1\ndef dropped(): return 1")
+    master.deploy("_modules/tool.py", "def says(): return 1\ndef dropped(): return 1")
     minion = own.minion(master, multiprocessing=False)
     assert minion.call("tool.dropped") == 1
     master.write("_modules/tool.py", "def says(): return 2")
@@ -47,7 +47,7 @@ def test_threads(master, own, tmp_path):
                 log.write("dry " if __opts__["test"] else "real ")
             return dict(name=name, result=True, changes={"acted": True}, comment="")
         """
-    master.write("_states/mine.py", act)
+    master.deploy("_states/mine.py", act)
     minion.call("saltutil.sync_states", wait=True)
     go, log = tmp_path / "go", tmp_path / "log"
     states = {
@@ -56,7 +56,7 @@ def test_threads(master, own, tmp_path):
         "before": {"test.nop": [{"prereq": [{"mine": "after"}]}]},
         "after": {"mine.act": [{"name": str(log)}]},
     }
-    master.write("run.sls", states)
+    master.deploy("run.sls", states)
     job = minion.begin("state.apply", "run")
     until(go.exists)
     minion.call("saltutil.refresh_modules", wait=True)
@@ -66,7 +66,7 @@ def test_threads(master, own, tmp_path):
 
 
 def test_tcp_ipc_grains_cache_providers_and_no_scheduler(master, own, tmp_path):
-    master.write("_modules/mine.py", "def says(): return 1")
+    master.deploy("_modules/mine.py", "def says(): return 1")
     config = {"ipc_mode": "tcp", "grains_cache": True, "schedule": {"enabled": False}}
     minion = own.minion(master, providers={"tool": "mine"}, **config)
     keeps_the_promise(master, minion, tmp_path)
@@ -185,11 +185,11 @@ def test_a_call_from_an_engine(lab, master, own, tmp_path):
             (folder / "out").write_text(f"{{synced}} {{__salt__['tool.says']()}}")
             time.sleep(600)
         """
-    master.write("_engines/caller.py", engine)
+    master.deploy("_engines/caller.py", engine)
     minion = lab.minion(master, engines=[{"caller": {}}])
     minion.salt_call("saltutil.sync_all").value()
     minion.start()
-    master.write("_modules/tool.py", "def says(): return __pillar__['value']")
+    master.deploy("_modules/tool.py", "def says(): return __pillar__['value']")
     master.pillar(value="new")
     (tmp_path / "go").touch()
     assert written(tmp_path / "out") == "['modules.tool'] new"
@@ -211,7 +211,7 @@ def test_the_daemons_own_loop_never_blocks(master, own, tmp_path):
                     out.write_text(f"{{default}} {{exc}}")
             return []
         """
-    master.write("_beacons/caller.py", beacon)
+    master.deploy("_beacons/caller.py", beacon)
     config = {"saltutil.wait": True, "run_schedule_jobs_in_background": False}
     with master.tap() as bus:
         minion = own.minion(master, beacons={"caller": [{"interval": 1}]}, **config)
@@ -292,7 +292,7 @@ def test_salt_ssh(lab, master, tmp_path):
     host.update(ssh_options=["StrictHostKeyChecking=no", f"UserKnownHostsFile={tmp_path}/known"])
     roster = write(tmp_path / "roster", {"target": host})
     master.pillar(value="shipped")
-    master.write(
+    master.deploy(
         "run.sls",
         {
             "before": {"module.run": [{"probe.grain": ["roster"]}]},

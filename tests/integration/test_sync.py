@@ -15,9 +15,10 @@ def modules(minion):
 @pytest.fixture
 def doomed(resync, master, minion):
     """A synced module that the master has dropped, so that the next good sync deletes it."""
-    master.write("_modules/doomed.py", "")
+    master.deploy("_modules/doomed.py", "")
     minion.call("saltutil.sync_modules")
     master.path("_modules/doomed.py").unlink()
+    master.clear_list_cache()
     return minion.extmods / "modules" / "doomed.py"
 
 
@@ -45,9 +46,10 @@ def test_a_file_that_cannot_be_fetched_deletes_nothing(doomed, master, minion):
     link = master.path("_utils/dangling.py")
     link.parent.mkdir(exist_ok=True)
     link.symlink_to("nowhere")
+    master.clear_list_cache()
     try:
         assert "_utils/dangling.py" in minion.fail("saltutil.sync_all", wait=True)
-        master.write("_utils/sound.py", "")
+        master.deploy("_utils/sound.py", "")
         assert minion.call("saltutil.sync_all")["utils"] == ["utils.sound"]
         assert doomed.exists()
     finally:
@@ -67,18 +69,18 @@ def test_a_broken_pillar_deletes_nothing_by_the_top_file(doomed, master, minion)
 
 
 def test_a_broken_top_file_deletes_nothing_even_at_the_jobs_second_sync(doomed, master, minion):
-    master.write("top.sls", "base: [")
+    master.deploy("top.sls", "base: [")
     assert "the top file failed to render" in minion.fail("saltutil.sync_all", wait=True)
     sync = {"module.run": [{"saltutil.sync_modules": [{"refresh": False}]}]}
-    master.write("run.sls", {"first": sync, "second": sync})
+    master.deploy("run.sls", {"first": sync, "second": sync})
     minion.call("state.sls", "run")
     assert doomed.exists()
 
 
 @pytest.mark.one_line(3007)
 def test_a_local_error_spoils_only_its_own_module_type(resync, master, minion):
-    master.write("_modules/blocked.py", "")
-    master.write("_states/later.py", "")
+    master.deploy("_modules/blocked.py", "")
+    master.deploy("_states/later.py", "")
     (minion.extmods / "modules/blocked.py").mkdir()
     result = minion.call("saltutil.sync_all", extmod_blacklist={"beacons": None, "states": None})
     assert (result["modules"], result["states"]) == ([], ["states.later"])
@@ -88,9 +90,10 @@ def test_a_local_error_spoils_only_its_own_module_type(resync, master, minion):
 
 @pytest.mark.one_line(3007)
 def test_editors_droppings_and_a_trailing_comma_do_no_harm(resync, master, minion):
-    master.write("_modules/._tool.py", "\0\5")
+    master.deploy("_modules/._tool.py", "\0\5")
     link = master.path("_modules/.#tool.py")
     link.symlink_to("nowhere")
+    master.clear_list_cache()
     try:
         assert minion.call("saltutil.sync_modules", "base,", wait=True) == ["modules.._tool"]
     finally:
@@ -99,7 +102,7 @@ def test_editors_droppings_and_a_trailing_comma_do_no_harm(resync, master, minio
 
 @pytest.mark.one_line(3007)
 def test_a_syntax_error_fails_and_keeps_the_working_copy(resync, master, minion):
-    master.write("_modules/tool.py", "def says(): return 'works'")
+    master.deploy("_modules/tool.py", "def says(): return 'works'")
     minion.call("saltutil.sync_modules", wait=True)
     master.write("_modules/tool.py", "def says(:")
     cause = "_modules/tool.py has a syntax error on line 1"
@@ -114,8 +117,8 @@ def test_a_syntax_error_fails_and_keeps_the_working_copy(resync, master, minion)
 def test_the_override_does_not_delete_or_break_itself(resync, master, minion):
     (minion.extmods / "modules/_saltutil_dropped_by_the_next_release.py").touch()
     ours = modules(minion) - {"probe.py"}
-    master.write("run.sls", {"nothing": {"test.nop": []}}, env="prod")
-    master.write("top.sls", {"prod": {"*": ["run"]}}, env="prod")
+    master.deploy("run.sls", {"nothing": {"test.nop": []}}, env="prod")
+    master.deploy("top.sls", {"prod": {"*": ["run"]}}, env="prod")
     for args, kwargs in (
         (["saltutil.sync_all"], {"saltenv": "prod", "wait": True}),
         (["state.highstate"], {"saltenv": "prod"}),
@@ -140,7 +143,7 @@ def test_clear_cache_spares_only_the_override(resync, master, minion):
 
 @pytest.mark.one_line(3007)
 def test_files_are_replaced_whole_even_within_one_second(resync, master, minion):
-    master.write("_modules/tool.py", "def says(): return 1")
+    master.deploy("_modules/tool.py", "def says(): return 1")
     minion.call("saltutil.sync_modules")
     synced = minion.extmods / "modules" / "tool.py"
     assert minion.call("tool.says") == 1
@@ -159,7 +162,7 @@ def test_files_are_replaced_whole_even_within_one_second(resync, master, minion)
 @pytest.mark.one_line(3007)
 def test_syncs_take_turns(resync, master, minion):
     for number in range(10):
-        master.write(f"_modules/tool{number}.py", "x = 1\n" * 2000)
+        master.deploy(f"_modules/tool{number}.py", "x = 1\n" * 2000)
     lock = os.open(minion.extmods, os.O_RDONLY)
     fcntl.flock(lock, fcntl.LOCK_EX)
     jobs = [minion.begin("saltutil.sync_modules", wait=True, timeout=90) for _ in range(3)]
@@ -193,7 +196,7 @@ def test_the_masters_pillar_cache_follows_stocks_rules(own):
     assert minion.call("probe.around", "refresh_pillar", "value")["pillar"] == "for the job"
 
     read = {"module.run": [{"probe.pillar": ["value"]}]}
-    master.write("run.sls", {"refresh": {"saltutil.refresh_pillar": []}, "read": read})
+    master.deploy("run.sls", {"refresh": {"saltutil.refresh_pillar": []}, "read": read})
     assert "'probe.pillar': 'cli'" in str(
         minion.call("state.apply", "run", pillar={"value": "cli"})
     )

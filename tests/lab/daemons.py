@@ -1,11 +1,16 @@
-"""Masters and minions. salt-factories writes their configuration; each runs in its own session."""
+"""Masters and minions, which salt-factories lays out and starts.
+
+They run with Salt's defaults, except where a comment here or in a test gives a reason.
+"""
 
 import collections
 import contextlib
+import errno
 import itertools
 import json
 import os
 import pathlib
+import re
 import shutil
 import signal
 import socket
@@ -24,6 +29,7 @@ import salt.payload
 import salt.utils.jid
 import salt.version
 import yaml
+from saltfactories.bases import SaltDaemon
 from saltfactories.daemons.master import SaltMaster
 from saltfactories.daemons.minion import SaltMinion
 
@@ -39,15 +45,52 @@ UNUSED_GRAINS = sorted(
     - _CORE_GRAINS
 )
 
-# Below the range of outgoing connections, and apart for each Salt line, which run side by side.
-_ports = itertools.count(11000 + SALT_LINE % 4 * 5000 + os.getpid() % 8 * 500)
+# What is taken from salt-factories' configuration: where things are, and a log format that names
+# the process. The rest changes how Salt behaves; it turns the file list cache off, for one.
+_LAYOUT = re.compile(r"id|interface|cachedir|log_fmt_.*|.*(_dir|_roots|_file|pidfile|_logfile)")
+
+
+def _layout(factory, root, name):
+    config = factory.default_config(root, name)
+    return {key: value for key, value in config.items() if _LAYOUT.fullmatch(key)}
+
+
+def _bound(kind, port):
+    """Return a socket that is bound to *port*, or None if the port is taken."""
+    sock = socket.socket(type=kind)
+    try:
+        sock.bind(("127.0.0.1", port))
+    except OSError as exc:
+        sock.close()
+        if exc.errno != errno.EADDRINUSE:
+            raise
+        return None
+    return sock
+
+
+def _free_ports():
+    """Yield ports that no other lab takes, even while their daemon is down.
+
+    A process claims a block by holding the UDP port at its start, which the kernel frees however
+    the process ends. The blocks lie below the range that outgoing connections use.
+    """
+    with contextlib.ExitStack() as claims:
+        for first in range(16000, 32700, 100):
+            if claim := _bound(socket.SOCK_DGRAM, first):
+                claims.enter_context(claim)
+                for port in range(first, first + 100):
+                    if trial := _bound(socket.SOCK_STREAM, port):
+                        trial.close()
+                        yield port
+        raise RuntimeError("every block of ports is taken")
+
+
+_ports, _choosing = _free_ports(), threading.Lock()
 
 
 def free_port():
-    for port in _ports:
-        with socket.socket() as sock, contextlib.suppress(OSError):
-            sock.bind(("127.0.0.1", port))
-            return port
+    with _choosing:
+        return next(_ports)
 
 
 def listening(host, port):
@@ -150,14 +193,27 @@ class Command:
     value, error = Job.value, Job.error
 
 
+class _Factory(SaltDaemon):
+    """Runs a daemon, under a launcher such as ``setpriv`` if it has one.
+
+    The factories for each role would start a minion without its supervising process, which users
+    do have, and accept keys only through an event listener that needs pytest.
+    """
+
+    launcher = ()
+
+    def cmdline(self, *args):
+        return [*self.launcher, *super().cmdline(*args)]
+
+
 class Daemon:
     def __init__(self, lab, name, config_name, config):
         self.lab, self.id, self.root = lab, name, lab.root / name
         self.conf, self.process = self.root / "conf", None
         self.config = {
-            **{key: value for key, value in config.items() if not key.startswith("pytest-")},
-            "enable_fqdns_grains": False,
+            "enable_fqdns_grains": False,  # it waits for DNS at every refresh
             "disable_grains": UNUSED_GRAINS if lab.lean else [],
+            **config,
         }
         self._config_file = self.conf / config_name
         self.environment, self.arguments, self.launcher = {}, [], []
@@ -168,27 +224,37 @@ class Daemon:
         write(self._config_file, self.config)
 
     def command(self, script, *args, **environment):
+        environment = {**self.environment, **environment}
         return Command(self.lab.spawn(script, f"-c{self.conf}", "--out=json", *args, **environment))
 
     def launch(self):
-        with open(self.root / "console.log", "a") as console:
-            self.process = self.lab.spawn(
-                self.script,
-                f"-c{self.conf}",
-                *self.arguments,
-                output=console,
-                launcher=self.launcher,
-                **self.environment,
-            )
+        """Start the daemon, and leave the waiting to ``ready``."""
+        # No check_ports: on stopping, the factory would kill whoever listens on them, and two
+        # masters share theirs.
+        factory = _Factory(
+            config=self.config,
+            python_executable=str(self.lab.python),
+            script_name=str(HERE / "launch.py"),
+            base_script_args=[self.script],
+            cwd=self.lab.root,
+            start_timeout=150,
+            max_start_attempts=1,
+            slow_stop=False,
+        )
+        # Set afterwards, or the factory turns bytecode off, and stale bytecode is a real fault.
+        factory.environ = {**os.environ, **self.environment}
+        factory.launcher = self.launcher
+        factory.start("--log-level=warning", *self.arguments)
+        self.process = factory
         return self
 
     def signal(self, number):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, number)
+        os.killpg(self.process.pid, number)
 
     def kill(self):
         if self.process is not None:
-            self.lab.end(self.process)
+            _kill_family(self.process.pid)
+            self.process.terminate()
             self.process = None
             for pidfile in self.root.glob("run/**/*.pid"):
                 pidfile.unlink()
@@ -216,23 +282,27 @@ class Daemon:
                 listener.join()
 
     def _running(self):
-        assert self.process.poll() is None, (self.root / "console.log").read_text()
+        if not self.process.is_running():
+            factory = self.process
+            self.kill()
+            raise AssertionError(f"{self.id} stopped: {factory.terminate()}")
         return True
 
 
 class Master(Daemon):
     script = "salt_master"
+    _PORTS = (
+        *("publish_port", "ret_port", "tcp_master_pub_port", "tcp_master_pull_port"),
+        *("tcp_master_publish_pull", "tcp_master_workers"),
+    )
 
     def __init__(self, lab, name, relay, config):
         config = {
-            **SaltMaster.default_config(lab.root / name, name),
-            "open_mode": True,
-            "worker_threads": 2 if lab.lean else 3,
-            "peer": {},  # with peers, Salt insists on three workers
+            **_layout(SaltMaster, lab.root / name, name),
+            "open_mode": True,  # nobody is there to accept keys
+            "worker_threads": 2 if lab.lean else 3,  # each costs processor time to start
             "log_level_logfile": "warning",
-            "file_buffer_size": 1 << 20,
-            "publish_port": free_port(),
-            "ret_port": free_port(),
+            **{key: free_port() for key in self._PORTS},
             **config,
         }
         super().__init__(lab, name, "master", config)
@@ -250,7 +320,23 @@ class Master(Daemon):
         return self.root / f"{tree}-tree" / env / relative
 
     def write(self, relative, content, **where):
+        """Only write. For up to 20 s, the master may leave a new file out of its lists."""
         return write(self.path(relative, **where), content)
+
+    def clear_list_cache(self):
+        """Do what the ``fileserver.clear_file_list_cache`` runner does, without its start-up."""
+        lists = self.root / "cache" / "file_lists"
+        if self.process is not None:
+            # A worker that holds this lock is about to save a list that it began earlier.
+            until(lambda: not any(lists.glob("*/*.w")), f"{self.id} to finish listing its files")
+        for path in lists.glob("*/*.p"):
+            path.unlink(missing_ok=True)
+
+    def deploy(self, relative, content, **where):
+        """Write a file and clear the list cache, as the README tells an operator to."""
+        path = self.write(relative, content, **where)
+        self.clear_list_cache()
+        return path
 
     def pillar(self, **values):
         self.write("app.sls", values, tree="pillar")
@@ -263,11 +349,12 @@ class Master(Daemon):
             "refresh": refresh or {"saltutil.refresh_pillar": []},
             "use": {"file.managed": [{"name": str(out)}, {"contents_pillar": "value"}]},
         }
-        self.write("run.sls", states)
+        self.deploy("run.sls", states)
 
     def serve(self, paths):
         for path in paths:
             self.write(path.relative_to(REPO), path.read_text())
+        self.clear_list_cache()
 
     def requests(self):
         log = self.root / "requests"
@@ -358,15 +445,17 @@ class Minion(Daemon, Target):
         self.master, self.masters = masters[0], masters
         names = [master.name for master in masters]
         config = {
-            **SaltMinion.default_config(lab.root / name, name),
+            **_layout(SaltMinion, lab.root / name, name),
             "master": names if len(names) > 1 else masters[0].host,
             "master_port": int(names[0].rpartition(":")[2]),
             # Salt's liveness check looks for this port, and reconnects for ever if it is wrong.
             "publish_port": masters[0].config["publish_port"],
             "transport": masters[0].config.get("transport", "zeromq"),
-            "log_level_logfile": "info",
-            "loop_interval": 1,
-            "mine_enabled": False,
+            "log_level_logfile": "info",  # the level at which it says that it is ready
+            "mine_enabled": False,  # its job would add to the requests that tests count
+            # Tests restart masters, and by default a minion takes 10 s or more to come back.
+            "acceptance_wait_time": 0.5,
+            "acceptance_wait_time_max": 5,
             "recon_default": 100,
             "recon_max": 500,
             "tcp_pub_port": free_port(),
@@ -452,9 +541,10 @@ class Lab:
         self.daemons.append(proxy)
         return proxy
 
-    def spawn(self, script, *args, output=subprocess.PIPE, launcher=(), **environment):
+    def spawn(self, script, *args, output=subprocess.PIPE, **environment):
+        """Start a Salt command. salt-factories' own would block until it ends."""
         process = subprocess.Popen(
-            [*launcher, self.python, HERE / "launch.py", script, *map(str, args)],
+            [self.python, HERE / "launch.py", script, *map(str, args)],
             env={**os.environ, **environment},
             cwd=self.root,
             stdin=subprocess.DEVNULL,
@@ -470,10 +560,7 @@ class Lab:
         """Kill a process that this lab started, and its whole session."""
         self._processes.remove(process)
         if process.returncode is None:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                family = psutil.Process(process.pid).children(recursive=True)
-                os.killpg(process.pid, signal.SIGKILL)
-                until(lambda: not any(map(_lives, family)), "processes to end")
+            _kill_family(process.pid)
             process.communicate()
 
     def lend_key(self, folder, role):
@@ -494,6 +581,20 @@ class Lab:
         for suffix, content in self._keys[role].items():
             if not (folder / f"{role}.{suffix}").exists():
                 (folder / f"{role}.{suffix}").write_bytes(content)
+
+
+def _kill_family(pid):
+    """Kill a process, its descendants and its group.
+
+    salt-factories finds only descendants, and so misses the jobs of a daemon that has died.
+    """
+    family = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        leader = psutil.Process(pid)
+        family = [leader, *leader.children(recursive=True)]
+    with contextlib.suppress(ProcessLookupError):  # the group is empty, or not formed yet
+        os.killpg(pid, signal.SIGKILL)
+    until(lambda: not [each for each in family if _lives(each)], "processes to end")
 
 
 def _lives(process):

@@ -30,6 +30,9 @@ def count_requests(path):
 
 
 if __name__ == "__main__":
+    # salt-factories starts a daemon in the caller's session, and the lab signals whole groups.
+    if os.getsid(0) != os.getpid():
+        os.setsid()
     command = sys.argv.pop(1)
     sys.argv[0] = command.replace("_main", "").replace("_", "-")
     if command == "salt_master":
