@@ -14,6 +14,9 @@ import salt.utils.platform
 if os.environ.get("LAB_SPAWN"):
     multiprocessing.set_start_method("spawn", force=True)
     salt.utils.platform.spawning_platform = lambda: True
+    # Each spawned process must run this file again: on Python 3.14, importing salt.scripts goes
+    # back to forking. Under any other name, that module takes this one's place as __main__.
+    salt.scripts.__name__ = "__main__"
 
 
 def count_requests(path):
