@@ -47,7 +47,9 @@ UNUSED_GRAINS = sorted(
 
 # What is taken from salt-factories' configuration: where things are, and a log format that names
 # the process. The rest changes how Salt behaves; it turns the file list cache off, for one.
-_LAYOUT = re.compile(r"id|interface|cachedir|log_fmt_.*|.*(_dir|_roots|_file|pidfile|_logfile)")
+_LAYOUT = re.compile(
+    r"id|interface|cachedir|log_fmt_.*|.*(_dir|_roots|_file|pidfile)|(api|key)_logfile"
+)
 
 
 def _layout(factory, root, name):
