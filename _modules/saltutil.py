@@ -1,41 +1,69 @@
 """Salt's ``saltutil``, with refreshes and syncs that can wait until the change is live.
 
 This file hides the stock module, and Salt has no fallback if it fails to load. It therefore
-imports none of its ``_saltutil_*`` siblings at load time, and every stock function works
+imports none of its ``_saltutil_*`` helpers at load time, and every stock function works
 without them: an operator can always sync a fix.
+
+It has three parts: the new functions, the arguments, and the bootstrap.
 """
 
 from __future__ import annotations
 
+import filecmp
+import glob
 import hashlib
 import importlib
 import inspect
 import logging
 import math
 import os
+import shutil
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+import uuid
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import salt.fileclient
 import salt.modules.saltutil as _stock
 from salt.exceptions import CommandExecutionError, SaltException, SaltInvocationError
 
 if TYPE_CHECKING:
-    __opts__: dict[str, Any]
-    __grains__: dict[str, Any]
-    __pillar__: dict[str, Any]
-    __salt__: Any
+    from salt.loader.context import NamedLoaderContext
+    from salt.minion import MinionManager
 
-__version__ = "1.0.0"
+    from ._saltutil_core_types import Opts
+
+    Namespace = dict[str, Any]
+    __opts__: Opts
+    __grains__: NamedLoaderContext
+    __pillar__: NamedLoaderContext
+    __salt__: NamedLoaderContext
+    __context__: NamedLoaderContext
+
+__version__ = "2.0.0"
 
 _log = logging.getLogger(__name__)
 
 _DEFAULT_TIMEOUT = 30
 # None stands for "not given": module.run passes every default as if the user had typed it.
-_NEW_ARGUMENTS = {"wait": None, "timeout": None, "details": False, "notify_master": False}
+_NEW_ARGUMENTS = {
+    "wait": None,
+    "timeout": None,
+    "details": False,
+    "notify_master": False,
+    "expect": None,
+}
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _PACKAGE_PREFIX = "_saltutil_wait_"
+# They are named here because the master's file list may be too old to show them.
+_HELPERS = {
+    "core": "cache deadline expect protocol report types",
+    "daemon": "connection hook queue",
+    "job": "apply bus call link masters pending refresh session stock update wait",
+    "salt": "channel contract grains imports loader logs minion overlay resources stack top trial",
+    "sync": "engine files loading rules source stock turn",
+}
 # The state engine's reloads, a highstate's sync, and the one for sync_mods.
 _HOUSEKEEPING = (
     ("salt.state", "module_refresh"),
@@ -62,6 +90,11 @@ _NEW_DOC = """
         When the refresh ends, send ``salt/minion/<id>/refresh/complete`` or
         ``salt/minion/<id>/refresh/failed`` to the master.
 
+    expect
+        A condition, or a list of them, that must hold before the call succeeds: a synced name
+        such as ``modules.foo``, or a compound match such as ``I@db:host:*``. The call repeats
+        its work until they hold or ``timeout`` passes. Implies ``wait``.
+
     CLI Example:
 
     .. code-block:: bash
@@ -70,10 +103,10 @@ _NEW_DOC = """
     """
 
 
-def hook_status() -> dict[str, Any]:
+def hook_status() -> dict[str, object]:
     """
-    Report the loaded saltutil-wait release and its path, whether the minion daemon has the
-    hook and at which release, and the last refresh per master. Changes nothing.
+    Report the loaded saltutil-wait release and its path, whether it fits this Salt, whether the
+    minion daemon has the hook, and the last refresh per master. Refreshes nothing.
 
     CLI Example:
 
@@ -83,52 +116,113 @@ def hook_status() -> dict[str, Any]:
     """
     if _daemon_loop() is not None:
         raise CommandExecutionError("saltutil.hook_status cannot run on the minion's own loop")
-    return {"release": __version__, "path": __file__, **_sibling("link").status(_own_opts())}
-
-
-def _own_opts() -> Any:
-    """Copy the options of the loader that is calling.
-
-    ``__opts__`` is that of whichever loader last read this file, such as another sub-proxy's.
-    """
-    loader = __salt__.loader()
-    opts = __opts__ if loader is None else loader.opts
-    # As _saltutil_salt.copy_opts does; this file has to work without it.
-    return opts.from_parent(opts) if hasattr(opts, "from_parent") else dict(opts)
-
-
-def _rebound(members: Mapping[str, Any], namespace: dict[str, Any]) -> dict[str, Any]:
-    """Copy stock's functions and classes among *members*, with *namespace* for their globals."""
-    copies: dict[str, Any] = {}
-    for name, member in members.items():
-        stock = member.__func__ if isinstance(member, (staticmethod, classmethod)) else member
-        if inspect.isfunction(stock) and stock.__globals__ is vars(_stock):
-            bound = types.FunctionType(
-                stock.__code__, namespace, name, stock.__defaults__, stock.__closure__
-            )
-            bound.__kwdefaults__, bound.__doc__ = stock.__kwdefaults__, stock.__doc__
-            vars(bound).update(vars(stock))
-            copies[name] = bound if stock is member else type(member)(bound)
-        elif inspect.isclass(stock) and stock.__module__ == _stock.__name__:
-            copies[name] = type(name, (stock,), _rebound(vars(stock), namespace))
-    return copies
-
-
-def _call_stock(name: str, kwargs: dict[str, Any], overrides: dict[str, Any]) -> Any:
-    # A namespace per call: there the stock functions call each other, never our wrappers.
-    namespace = dict(globals())
-    namespace.update(_rebound(vars(_stock), namespace), **overrides)
-    return namespace[name](**kwargs)
-
-
-def _clear_cache() -> Any:
-    """Spare our own files, or the next ``wait=True`` would silently be stock's."""
+    status: dict[str, object] = {
+        "release": __version__,
+        "path": __file__,
+        "hook": None,
+        "masters": {},
+    }
     try:
-        overrides = {"os": _sibling("sync").os_that_spares_own_files(__opts__)}
+        problems = list(_helper("salt_contract").problems())
+        status.update(_helper("job_link").status(_own_opts()))
     except CommandExecutionError as exc:
-        _log.warning("Clearing saltutil-wait along with the cache: %s", exc)
-        overrides = {}
-    return _call_stock("clear_cache", {}, overrides)
+        return {**status, "daemon": "unknown", "problems": [str(exc)]}
+    return {**status, "problems": problems}
+
+
+def pending(
+    saltenv: object = None,
+    timeout: object = None,
+    expect: object = None,
+    function: str = "sync_all",
+    kwarg: Mapping[str, object] | None = None,
+) -> object:
+    """
+    Name the pillar keys, grains and modules that a waiting ``sync_all`` would change here, and
+    fail where it would. Changes nothing in the daemon or among the synced modules.
+
+    saltenv, timeout
+        As for ``sync_all``.
+
+    expect
+        Also name, under ``unmet``, those of these conditions that would not hold.
+
+    function, kwarg
+        Ask about another ``refresh_*`` or ``sync_*`` function, with these stock arguments.
+
+    CLI Example:
+
+    .. code-block:: bash
+
+        salt '*' saltutil.pending
+    """
+    if not str(function).startswith(("refresh_", "sync_")) or not hasattr(_stock, function):
+        raise SaltInvocationError("function must be one of saltutil's refresh_* or sync_*")
+    if not isinstance(kwarg or {}, Mapping) or _NEW_ARGUMENTS.keys() & (kwarg or {}):
+        raise SaltInvocationError("kwarg must be a dictionary of the stock function's arguments")
+    arguments = {**(kwarg or {}), **({} if saltenv is None else {"saltenv": saltenv})}
+    try:
+        inspect.signature(getattr(_stock, function)).bind(**arguments)
+    except TypeError as exc:
+        raise SaltInvocationError(f"saltutil.{function} {exc}") from None
+    given = {"wait": True, "timeout": timeout, "expect": expect, "dry_run": True}
+    return _dispatch(_own_opts(), function, given, arguments)
+
+
+def rerun(mods: object = None, timeout: object = None, expect: object = None) -> object:
+    """
+    Do the work of the ``saltutil.apply`` state, and only from within a state run: make code,
+    grains and pillar live, then render and run the highstate or ``mods`` anew. Returns the
+    ``refresh`` and the ``states``, or None inside a run that it has started itself.
+
+    CLI Example:
+
+    .. code-block:: bash
+
+        salt '*' state.single saltutil.apply name=again
+    """
+    opts = _own_opts()
+
+    def sync_all(saltenv: object) -> object:
+        given = {"wait": True, "timeout": timeout, "expect": expect, "details": True}
+        return _dispatch(opts, "sync_all", {**given, "dry_run": opts["test"]}, {"saltenv": saltenv})
+
+    return _fitting_helper("job_apply").apply(opts, __salt__, mods, sync_all)
+
+
+# The arguments.
+
+
+class Settings(NamedTuple):
+    """The new arguments and the options of one call, checked, and with their defaults."""
+
+    wait: bool
+    timeout: float
+    details: bool
+    notify: bool
+    expect: list[str]
+    keep: bool | None  # The saltutil.keep_last_good option.
+    stock_sync: bool
+    refresh: bool | None  # Whether stock is to refresh. None where it does not by default.
+    dry_run: bool
+    on_loop: bool
+
+
+class Invocation(NamedTuple):
+    """One call, as the helpers get it. They have no dunders of their own."""
+
+    name: str
+    settings: Settings
+    stock: Callable[..., object]  # Runs the stock function, with the given globals replaced.
+    opts: Opts
+    functions: MutableMapping[str, Callable[..., object]]
+    pillar: Mapping[str, object]
+    context: MutableMapping[str, object]
+    proxy: object
+
+    @property
+    def syncs(self) -> bool:
+        return self.name.startswith("sync_")
 
 
 def _flag(name: str, value: object) -> bool:
@@ -148,16 +242,170 @@ def _seconds(name: str, value: object) -> float:
     return seconds
 
 
-def _option(opts: Any, name: str, default: object) -> object:
+def _option(name: str, opts: Opts, grains: object, pillar: Mapping[str, object]) -> object:
     """Look ``saltutil.<name>`` up, flat or nested, in the order that ``config.option`` uses."""
-    for source in (opts, __grains__, __pillar__, __pillar__.get("master")):
+    for source in (opts, grains, pillar, pillar.get("master")):
         if isinstance(source, Mapping):
             value, section = source.get(f"saltutil.{name}"), source.get("saltutil")
             if value is None and isinstance(section, Mapping):
                 value = section.get(name)
             if value is not None:
                 return value
-    return default
+    return None
+
+
+def _switch(name: str, value: object, strict: bool) -> bool | None:
+    """Read an option that is on, off or unset. Unless *strict*, a bad one counts as unset."""
+    try:
+        return None if value is None else _flag(f"the option saltutil.{name}", value)
+    except SaltInvocationError as exc:
+        if strict:
+            raise
+        _log.error("%s", exc)
+        return None
+
+
+def _daemons_keep_option(opts: Opts) -> bool | None:
+    value = _option("keep_last_good", opts, opts.get("grains"), opts.get("pillar") or {})
+    return _switch("keep_last_good", value, strict=False)
+
+
+def _settings(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) -> Settings:
+    """Validate the new arguments and fill their defaults in, before anything has happened."""
+
+    def option(key: str) -> object:
+        return _option(key, opts, __grains__, __pillar__)
+
+    on_loop, expect = _daemon_loop() is not None, given["expect"]
+    if given["wait"] is not None:
+        wait = _flag("wait", given["wait"])
+    elif expect is not None:
+        wait = True
+    elif on_loop or _called_by_salt_itself():
+        wait = False
+    elif name == "refresh_modules" and "async" in stock_kwargs:
+        wait = not stock_kwargs["async"]
+    else:
+        wait = bool(_switch("wait", option("wait"), strict=True))
+    details, notify = (
+        given.get(key) is not None and _flag(key, given[key])
+        for key in ("details", "notify_master")
+    )
+    timeout: float = _DEFAULT_TIMEOUT
+    if given["timeout"] is not None:
+        timeout = _seconds("timeout", given["timeout"])
+    elif wait and option("timeout") is not None:
+        timeout = _seconds("the option saltutil.timeout", option("timeout"))
+    if not wait and (details or expect is not None):
+        raise SaltInvocationError(f"{'details=True' if details else 'expect'} needs wait=True")
+    if wait and on_loop:
+        raise CommandExecutionError(
+            f"saltutil.{name} cannot wait here: it runs on the minion's own event loop (a beacon "
+            "or a foreground schedule), and that loop has to do the refresh. Pass wait=False."
+        )
+    return Settings(
+        wait=wait,
+        timeout=timeout,
+        details=details,
+        notify=notify,
+        expect=[] if expect is None else _helper("core_expect").parse(expect),
+        keep=_switch("keep_last_good", option("keep_last_good"), strict=wait),
+        stock_sync=bool(_switch("stock_sync", option("stock_sync"), strict=wait)),
+        refresh=_refreshes(name, stock_kwargs),
+        dry_run=bool(given.get("dry_run")),
+        on_loop=on_loop,
+    )
+
+
+def _refreshes(name: str, stock_kwargs: Namespace) -> bool | None:
+    if not name.startswith("sync_"):
+        return True
+    parameter = inspect.signature(getattr(_stock, name)).parameters.get("refresh")
+    # Where refresh is off by default, False is no opt-out: a waiting call must go live.
+    return bool(stock_kwargs.get("refresh", True)) if parameter and parameter.default else None
+
+
+def _dispatch(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) -> object:
+    def stock(**overrides: object) -> object:
+        return _call_stock(name, stock_kwargs, {"__opts__": opts, **overrides})
+
+    settings = _settings(opts, name, given, stock_kwargs)
+    blocking_alias = name == "refresh_modules" and not stock_kwargs.pop("async", True)
+    promised = settings.wait or settings.notify
+    if not promised and not name.startswith("sync_"):
+        return stock()
+    try:
+        call = _fitting_helper("job_call")
+    except CommandExecutionError as exc:
+        if blocking_alias and given["wait"] is None and settings.wait and not settings.expect:
+            stock_kwargs["async"] = False
+        elif promised:
+            raise
+        _log.warning("Falling back to stock saltutil.%s: %s", name, exc)
+        return stock()
+    proxy = globals()["__proxy__"].value() if "__proxy__" in globals() else None
+    try:
+        return call.run(
+            Invocation(name, settings, stock, opts, __salt__, __pillar__, __context__, proxy)
+        )
+    except SaltException:
+        raise
+    except Exception as exc:
+        _log.exception("saltutil-wait failed in saltutil.%s", name)
+        if promised:
+            raise CommandExecutionError(
+                f"saltutil-wait {__version__} hit an unexpected {type(exc).__name__}; see the "
+                "minion log. It may not fit this Salt: upgrade it, or pass wait=False."
+            ) from exc
+        return stock()
+
+
+# The bootstrap. It has to touch Salt's private parts itself, because the helpers may be missing.
+
+
+def _own_opts() -> Opts:
+    """Copy the options of the loader that is calling.
+
+    ``__opts__`` is that of whichever loader last read this file, such as another sub-proxy's.
+    """
+    loader = __salt__.loader()
+    opts = __opts__ if loader is None else loader.opts
+    copy: Opts = opts.from_parent(opts) if hasattr(opts, "from_parent") else dict(opts)
+    return copy
+
+
+def _rebound(members: Mapping[str, Any], namespace: Namespace) -> Namespace:
+    """Copy stock's functions and classes among *members*, with *namespace* for their globals."""
+    copies: Namespace = {}
+    for name, member in members.items():
+        stock = member.__func__ if isinstance(member, (staticmethod, classmethod)) else member
+        if inspect.isfunction(stock) and stock.__globals__ is vars(_stock):
+            bound = types.FunctionType(
+                stock.__code__, namespace, name, stock.__defaults__, stock.__closure__
+            )
+            bound.__kwdefaults__, bound.__doc__ = stock.__kwdefaults__, stock.__doc__
+            vars(bound).update(vars(stock))
+            copies[name] = bound if stock is member else type(member)(bound)
+        elif inspect.isclass(stock) and stock.__module__ == _stock.__name__:
+            copies[name] = type(name, (stock,), _rebound(vars(stock), namespace))
+    return copies
+
+
+def _call_stock(name: str, kwargs: Namespace, overrides: Namespace) -> object:
+    # A namespace per call: there the stock functions call each other, never our wrappers.
+    namespace = dict(globals())
+    namespace.update(_rebound(vars(_stock), namespace), **overrides)
+    return namespace[name](**kwargs)
+
+
+def _clear_cache() -> object:
+    """Spare our own files, or the next ``wait=True`` would silently be stock's."""
+    try:
+        overrides = {"os": _helper("sync_stock").os_that_spares_own_files(__opts__)}
+    except CommandExecutionError as exc:
+        _log.warning("Clearing saltutil-wait along with the cache: %s", exc)
+        overrides = {}
+    return _call_stock("clear_cache", {}, overrides)
 
 
 def _callers() -> Iterator[tuple[str, types.FrameType]]:
@@ -173,7 +421,7 @@ def _callers() -> Iterator[tuple[str, types.FrameType]]:
         frame = frame.f_back
 
 
-def _daemon_loop() -> Any:
+def _daemon_loop() -> MinionManager | None:
     """Return the daemon's MinionManager if this code runs on its event loop, else None."""
     for module, frame in _callers():
         if module == "salt.minion" and frame.f_code.co_name == "tune_in":
@@ -189,20 +437,54 @@ def _called_by_salt_itself() -> bool:
     nearest = next((each for each in callers if not each[0].startswith("salt.loader.")), None)
     return nearest in _HOUSEKEEPING or any(
         module == "salt.pillar"
-        or module.startswith(_PACKAGE_PREFIX)
+        # The states that saltutil.apply runs are the user's own.
+        or (module.startswith(_PACKAGE_PREFIX) and not module.endswith("_job_apply"))
         # With parallel_startup, 3006 runs this in a thread while the daemon's loop waits for it.
         or function == "subproxy_post_master_init"
         for module, function in callers
     )
 
 
-def _sibling(name: str) -> Any:
-    """Import a sibling file, through a package that is named after the files now on disk.
+def _missing_helpers() -> list[str]:
+    names = (f"_saltutil_{role}_{name}.py" for role in _HELPERS for name in _HELPERS[role].split())
+    return sorted(set(names).difference(os.listdir(os.path.dirname(__file__))))
+
+
+def _fetch_helpers(missing: list[str]) -> None:
+    """Fetch helpers that a sync has left out, as one under an ``extmod_whitelist`` does."""
+    opts, folder = _own_opts(), os.path.dirname(__file__)
+    if os.path.normpath(folder) != os.path.normpath(f"{opts['extension_modules']}/modules"):
+        return  # This copy was not synced.
+    blacklist = (opts["extmod_blacklist"] or {}).get("modules") or ()
+    # A dead master must not hold the call up for minutes before its own time limit has begun.
+    opts.update(request_channel_timeout=5, request_channel_tries=1, auth_timeout=5, auth_tries=1)
+    cache = os.path.join(opts["cachedir"], "files", "")
+    copies = glob.iglob(glob.escape(cache) + "**/_modules/saltutil.py", recursive=True)
+    saltenvs = [os.path.relpath(f"{path}/../..", cache).replace(os.sep, "/") for path in copies]
+    with salt.fileclient.get_file_client(opts) as client:
+        for saltenv in dict.fromkeys([*saltenvs, "base"]):
+            # Only the environment that serves this very file has the helpers that go with it.
+            served = client.cache_file("salt://_modules/saltutil.py", saltenv)
+            if served and filecmp.cmp(served, __file__, shallow=False):
+                for name in (name for name in missing if name[:-3] not in blacklist):
+                    if cached := client.cache_file(f"salt://_modules/{name}", saltenv):
+                        staged = shutil.copy(cached, f"{folder}/_{uuid.uuid4().hex}.tmp")
+                        shutil.copymode(__file__, staged)
+                        os.replace(staged, os.path.join(folder, name))
+                return
+
+
+def _helper(name: str) -> types.ModuleType:
+    """Import a helper, through a package that is named after the files now on disk.
 
     An upgrade changes the name, so a running process never serves stale code from its cache.
     """
     folder = os.path.dirname(__file__)
     try:
+        if (missing := _missing_helpers()) and _daemon_loop() is None:
+            _fetch_helpers(missing)
+        if missing and (missing := _missing_helpers()):
+            raise ImportError(f"{missing[0]} is missing")
         files = [
             (entry.path, entry.stat().st_size, entry.stat().st_mtime_ns)
             for entry in os.scandir(folder)
@@ -219,81 +501,22 @@ def _sibling(name: str) -> Any:
         raise CommandExecutionError(
             f"saltutil-wait {__version__} in {folder} is incomplete, broken or does not fit this "
             f"Salt ({type(exc).__name__}: {exc}). Put every _modules/_saltutil_*.py file of the "
-            "release on the master, allow them in extmod_whitelist, and run "
+            "release on the master, take them out of extmod_blacklist, and run "
             "'saltutil.sync_modules wait=False'."
         ) from exc
 
 
-def _settings(
-    opts: Any, name: str, given: dict[str, Any], stock_kwargs: dict[str, Any]
-) -> dict[str, Any]:
-    """Validate the new arguments and fill their defaults in, before anything has happened."""
-    on_loop = _daemon_loop() is not None
-    if given["wait"] is not None:
-        wait = _flag("wait", given["wait"])
-    elif on_loop or _called_by_salt_itself():
-        wait = False
-    elif name == "refresh_modules" and "async" in stock_kwargs:
-        wait = not stock_kwargs["async"]
-    else:
-        wait = _flag("the option saltutil.wait", _option(opts, "wait", False))
-    details, notify = (
-        given[key] is not None and _flag(key, given[key]) for key in ("details", "notify_master")
-    )
-    timeout: float = _DEFAULT_TIMEOUT
-    if given["timeout"] is not None:
-        timeout = _seconds("timeout", given["timeout"])
-    elif wait:
-        timeout = _seconds("the option saltutil.timeout", _option(opts, "timeout", timeout))
-    if details and not wait:
-        raise SaltInvocationError("details=True needs wait=True")
-    if wait and on_loop:
+def _fitting_helper(name: str) -> types.ModuleType:
+    """Import a helper that leans on Salt's private parts, if those are as it assumes."""
+    if problems := _helper("salt_contract").problems():
         raise CommandExecutionError(
-            f"saltutil.{name} cannot wait here: it runs on the minion's own event loop (a beacon "
-            "or a foreground schedule), and that loop has to do the refresh. Pass wait=False."
+            f"saltutil-wait {__version__} does not fit this Salt: {'; '.join(problems)}. Upgrade "
+            "it, or pass wait=False."
         )
-    return dict(wait=wait, timeout=timeout, details=details, notify=notify, on_loop=on_loop)
+    return _helper(name)
 
 
-def _dispatch(name: str, given: dict[str, Any], stock_kwargs: dict[str, Any]) -> Any:
-    opts = _own_opts()
-
-    def stock(**overrides: Any) -> Any:
-        return _call_stock(name, stock_kwargs, {"__opts__": opts, **overrides})
-
-    settings = _settings(opts, name, given, stock_kwargs)
-    blocking_alias = name == "refresh_modules" and not stock_kwargs.pop("async", True)
-    promised = settings["wait"] or settings["notify"]
-    if not promised and not name.startswith("sync_"):
-        return stock()
-    try:
-        call = _sibling("call")
-    except CommandExecutionError as exc:
-        if blocking_alias and given["wait"] is None and settings["wait"]:
-            stock_kwargs["async"] = False
-        elif promised:
-            raise
-        _log.warning("Falling back to stock saltutil.%s: %s", name, exc)
-        return stock()
-    # Where refresh is off by default, False is no opt-out: a waiting call must go live.
-    refresh = inspect.signature(getattr(_stock, name)).parameters.get("refresh")
-    files_only = bool(refresh and refresh.default and not stock_kwargs.get("refresh", True))
-    dunders = {**globals(), "__opts__": opts}
-    try:
-        return call.run(name, stock, dunders, files_only=files_only, **settings)
-    except SaltException:
-        raise
-    except Exception as exc:
-        _log.exception("saltutil-wait failed in saltutil.%s", name)
-        if promised:
-            raise CommandExecutionError(
-                f"saltutil-wait {__version__} hit an unexpected {type(exc).__name__}; see the "
-                "minion log. It may not fit this Salt: upgrade it, or pass wait=False."
-            ) from exc
-        return stock()
-
-
-def _waitable(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+def _waitable(name: str, stock: Callable[..., object]) -> Callable[..., object]:
     """Build the public function for one stock ``refresh_*`` or ``sync_*`` function."""
     parameters = dict(inspect.signature(stock).parameters)
     for argument, default in _NEW_ARGUMENTS.items():
@@ -303,10 +526,11 @@ def _waitable(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.Signature(sorted(parameters.values(), key=lambda each: each.kind))
     rest = next((key for key, each in parameters.items() if each.kind is each.VAR_KEYWORD), "")
 
-    def function(*args: Any, **kwargs: Any) -> Any:
+    def function(*args: object, **kwargs: object) -> object:
         arguments = dict(signature.bind(*args, **kwargs).arguments)
         arguments.update(arguments.pop(rest, {}))
-        return _dispatch(name, {key: arguments.pop(key, None) for key in _NEW_ARGUMENTS}, arguments)
+        given = {key: arguments.pop(key, None) for key in _NEW_ARGUMENTS}
+        return _dispatch(_own_opts(), name, given, arguments)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = (stock.__doc__ or "").rstrip() + _NEW_DOC.format(name=name)
@@ -334,9 +558,12 @@ def _publish() -> None:
 def _hook_the_daemon() -> None:
     """Install the hook if it is the daemon that loads this file, as a waiting call makes it do."""
     try:
-        if _daemon_loop() is not None:
-            _sibling("hook").install(__version__, __file__, _daemon_loop)
-            _sibling("call")  # forked jobs inherit the import, and save its time
+        manager = _daemon_loop()
+        # Missing helpers are left to the next job to fetch: the daemon's loop must not block.
+        if manager is not None and not _missing_helpers():
+            hook = _fitting_helper("daemon_hook")
+            hook.install(__version__, __file__, manager, _daemons_keep_option)
+            _helper("job_call")  # Forked jobs inherit the import, and save its time.
     except Exception:
         _log.exception("Could not install the saltutil-wait hook")
 

@@ -1,20 +1,26 @@
-"""States that refresh pillar, grains or modules and wait until the change is live.
+"""States that refresh pillar, grains or modules and wait until the change is live, and ``apply``.
 
 They join Salt's ``saltutil.sync_*`` states under the same name, and hide none of them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from salt.exceptions import SaltException
 
 if TYPE_CHECKING:
-    __opts__: dict[str, Any]
+    __opts__: dict[str, object]
     __salt__: dict[str, Callable[..., Any]]
+    __low__: Mapping[str, str]
+    __lowstate__: list[Mapping[str, str]]
+
+Result = dict[str, Any]
 
 __virtualname__ = "saltutil"
+
+_NO_MODULES = "This state needs saltutil-wait's _modules of the same release; run saltutil.sync_all"
 
 
 def __virtual__() -> str:
@@ -22,8 +28,12 @@ def __virtual__() -> str:
 
 
 def refresh_pillar(
-    name: str, timeout: float | None = None, clean_cache: bool = True, notify_master: bool = False
-) -> dict[str, Any]:
+    name: str,
+    timeout: float | None = None,
+    clean_cache: bool = True,
+    notify_master: bool = False,
+    expect: object = None,
+) -> Result:
     """
     Make the master's current pillar live, in the minion and in the rest of this run. The
     changes name the top-level pillar keys that changed.
@@ -34,14 +44,8 @@ def refresh_pillar(
           saltutil.refresh_pillar:
             - timeout: 60
     """
-    return _refresh(
-        name,
-        "pillar",
-        ("pillar",),
-        timeout=timeout,
-        clean_cache=clean_cache,
-        notify_master=notify_master,
-    )
+    stock = {"clean_cache": clean_cache}
+    return _refresh(name, "pillar", ("pillar",), stock, timeout, notify_master, expect)
 
 
 def refresh_grains(
@@ -50,7 +54,8 @@ def refresh_grains(
     refresh_pillar: bool = True,
     clean_pillar_cache: bool = False,
     notify_master: bool = False,
-) -> dict[str, Any]:
+    expect: object = None,
+) -> Result:
     """
     Make the current grains live, and the pillar that is compiled from them, in the minion and
     in the rest of this run. The changes name the top-level keys that changed.
@@ -62,20 +67,13 @@ def refresh_grains(
             - onchanges:
               - file: /etc/salt/grains
     """
-    return _refresh(
-        name,
-        "grains",
-        ("grains", "pillar"),
-        timeout=timeout,
-        refresh_pillar=refresh_pillar,
-        clean_pillar_cache=clean_pillar_cache,
-        notify_master=notify_master,
-    )
+    stock = {"refresh_pillar": refresh_pillar, "clean_pillar_cache": clean_pillar_cache}
+    return _refresh(name, "grains", ("grains", "pillar"), stock, timeout, notify_master, expect)
 
 
 def refresh_modules(
-    name: str, timeout: float | None = None, notify_master: bool = False
-) -> dict[str, Any]:
+    name: str, timeout: float | None = None, notify_master: bool = False, expect: object = None
+) -> Result:
     """
     Reload the modules, in the minion and in the rest of this run. Reports no changes.
 
@@ -84,21 +82,116 @@ def refresh_modules(
         reload modules:
           saltutil.refresh_modules: []
     """
-    return _refresh(name, "modules", (), timeout=timeout, notify_master=notify_master)
+    return _refresh(name, "modules", (), {}, timeout, notify_master, expect)
 
 
-def _refresh(name: str, what: str, reported: tuple[str, ...], **kwargs: Any) -> dict[str, Any]:
-    def result(success: bool | None, comment: str, **changes: list[str]) -> dict[str, Any]:
-        return {"name": name, "result": success, "changes": changes, "comment": comment}
+def apply(
+    name: str, mods: object = None, timeout: float | None = None, expect: object = None
+) -> Result:
+    """
+    Make code, grains and pillar live, then render and run the highstate anew, or the SLS named
+    in ``mods``, with this run's saltenv, pillarenv, pillar override and test flag. Its states
+    show in this run's output. Inside its own run it does nothing.
 
-    # The stock function would take wait=True too, and report success whatever happened.
-    if "saltutil.hook_status" not in __salt__:
-        return result(False, "This state needs saltutil-wait's _modules; run saltutil.sync_all")
-    if __opts__["test"]:
-        return result(None, f"The {what} would be refreshed")
+    .. code-block:: yaml
+
+        again:
+          saltutil.apply:
+            - onchanges:
+              - grains: role
+            - order: last
+    """
+    if "saltutil.rerun" not in __salt__:
+        return _result(name, False, _NO_MODULES)
+    # These are read first, because the inner run uses this module's globals too.
+    own_id, taken = __low__["__id__"], {_key(low) for low in __lowstate__}
     try:
-        answer = __salt__[f"saltutil.refresh_{what}"](wait=True, details=bool(reported), **kwargs)
+        answer = __salt__["saltutil.rerun"](mods=mods, timeout=timeout, expect=expect)
     except SaltException as exc:
-        return result(False, f"Could not refresh the {what}: {exc}")
-    changes = {kind: answer["changed"][kind] for kind in reported if answer["changed"][kind]}
-    return result(True, f"Refreshed the {what}", **changes)
+        return _result(name, False, f"Could not apply the states anew: {exc}")
+    if answer is None:
+        return _result(name, True, "This run is the one that saltutil.apply has started")
+    refresh, states = answer["refresh"], answer["states"]
+    changes = refresh
+    if "changed" in refresh:
+        changes = {**refresh["changed"], "modules": refresh["synced"] + refresh["removed"]}
+    if errors := _render_errors(states):
+        return _result(name, False, "The states failed to render anew:\n" + errors, changes)
+    ran = [
+        _sub_state(tag, states[tag]) for tag in sorted(states, key=lambda t: _run_num(states[t]))
+    ]
+    ran = [each for each in ran if _key(each["low"])[:2] != ("saltutil", "apply")]
+    changes = {**changes, "states": [each["low"]["__id__"] for each in ran if each["changes"]]}
+    failed = [each["low"]["__id__"] for each in ran if each["result"] is False]
+    comment = f"{len(ran)} states ran anew" + (
+        f"; these failed: {', '.join(failed)}" if failed else ""
+    )
+    for each in ran:
+        # Under the same tag it would replace the outer run's result, or keep it from running.
+        if _key(each["low"]) in taken:
+            each["low"]["__id__"] = f"{own_id}: {each['low']['__id__']}"
+    would_change = any(each["result"] is None for each in ran) or (
+        "changed" not in refresh and any(changes.values())
+    )
+    success = False if failed else None if would_change else True
+    return {**_result(name, success, comment, changes), "sub_state_run": ran}
+
+
+def _refresh(
+    name: str,
+    what: str,
+    reported: tuple[str, ...],
+    stock: Mapping[str, object],
+    timeout: float | None,
+    notify_master: bool,
+    expect: object,
+) -> Result:
+    # The stock function would take wait=True too, and report success whatever happened.
+    if "saltutil.pending" not in __salt__:
+        return _result(name, False, _NO_MODULES)
+    function, ours = f"refresh_{what}", {"timeout": timeout, "expect": expect}
+    try:
+        if __opts__["test"]:
+            pending = __salt__["saltutil.pending"](function=function, kwarg=stock, **ours)
+            changes = {kind: pending[kind] for kind in (*reported, "unmet") if pending.get(kind)}
+            if changes:
+                return _result(name, None, f"The {what} would be refreshed", changes)
+            return _result(name, True, f"Refreshing the {what} would change nothing")
+        answer = __salt__[f"saltutil.{function}"](
+            wait=True, details=bool(reported), notify_master=notify_master, **ours, **stock
+        )
+    except SaltException as exc:
+        return _result(name, False, f"Could not refresh the {what}: {exc}")
+    changes = {kind: answer["changed"][kind] for kind in reported}
+    return _result(name, True, f"Refreshed the {what}", changes)
+
+
+def _result(
+    name: str, success: bool | None, comment: str, changes: Mapping[str, list[str]] | None = None
+) -> Result:
+    listed = {kind: names for kind, names in (changes or {}).items() if names}
+    return {"name": name, "result": success, "changes": listed, "comment": comment}
+
+
+def _render_errors(states: Result | list[object]) -> str:
+    """Return the errors of a run that never began. Salt reports those in three shapes."""
+    if not isinstance(states, dict):
+        return "\n".join(map(str, states))
+    if "comment" in states:
+        return str(states["comment"])
+    return "\n".join(each["comment"] for tag, each in states.items() if tag.startswith("no_|-"))
+
+
+def _run_num(state: Result) -> int:
+    return int(state.get("__run_num__", 0))
+
+
+def _sub_state(tag: str, state: Result) -> Result:
+    module, state_id, rest = tag.split("_|-", 2)
+    name, _, function = rest.rpartition("_|-")
+    low = {"state": module, "__id__": state_id, "name": name, "fun": function}
+    return {"name": name, "changes": {}, **state, "low": low}
+
+
+def _key(low: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(str(low[part]) for part in ("state", "fun", "__id__", "name"))

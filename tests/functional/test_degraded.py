@@ -3,16 +3,13 @@
 import pytest
 import salt.fileclient
 import salt.minion
+import salt.modules.saltutil
 import salt.utils.event
 from salt.exceptions import CommandExecutionError
 
 from tests.lab import REPO
 
-JOB_SIDE = sorted(
-    path.name
-    for path in REPO.glob("_modules/_*.py")
-    if path.stem not in ("_saltutil_hook", "_saltutil_connection", "_saltutil_queue")
-)
+HELPERS = sorted(path.name for path in REPO.glob("_modules/_*.py"))
 
 
 @pytest.fixture
@@ -34,7 +31,7 @@ def check(functions, advice):
     assert functions["saltutil.sync_modules"]("base") == ["modules.fix"]
 
 
-@pytest.mark.parametrize("name", JOB_SIDE)
+@pytest.mark.parametrize("name", HELPERS)
 def test_a_missing_sibling(functions, code, name):
     (code / name).unlink()
     check(functions, "sync_modules wait=False")
@@ -51,3 +48,28 @@ def test_a_file_client_that_has_changed(functions, monkeypatch):
         salt.fileclient.RemoteClient, "file_list", lambda self, saltenv: file_list(self, saltenv)
     )
     check(functions, "upgrade it, or pass wait=False")
+
+
+def test_a_refresh_that_fires_nothing_is_no_success(functions, monkeypatch):
+    monkeypatch.setattr(salt.modules.saltutil, "refresh_grains", lambda **kwargs: True)
+    with pytest.raises(CommandExecutionError, match="assumes that stock saltutil fires"):
+        functions["saltutil.refresh_grains"](wait=True)
+
+
+def test_the_installed_salt_fits(functions):
+    assert functions["saltutil.hook_status"]()["problems"] == []
+
+
+@pytest.mark.parametrize(
+    ("target", "problem"),
+    [
+        ("salt.state.State.load_modules", "no State.load_modules"),
+        ("salt.loader.lazy.LazyLoader._process_virtual", "no LazyLoader._process_virtual"),
+        ("salt.utils.templates.render_jinja_tmpl", "no render_jinja_tmpl"),
+    ],
+)
+def test_hook_status_names_what_has_changed(functions, monkeypatch, target, problem):
+    status = functions["saltutil.hook_status"]
+    monkeypatch.setattr(target, lambda *args: None)
+    (found,) = status()["problems"]
+    assert problem in found

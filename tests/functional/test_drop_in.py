@@ -9,7 +9,7 @@ import salt.states.saltutil
 import salt.utils.args
 import salt.utils.event
 
-NEW = ["wait", "timeout", "details", "notify_master"]
+NEW = ["wait", "timeout", "details", "notify_master", "expect"]
 
 
 def public(module):
@@ -30,10 +30,10 @@ def stock(load):
     return load(stock=True)
 
 
-def test_it_offers_the_stock_functions_and_one_more(ours):
+def test_it_offers_the_stock_functions_and_three_more(ours):
     assert "saltutil.hook_status" in ours
     offered = {name.partition(".")[2] for name in ours._dict if name.startswith("saltutil.")}
-    assert offered == {*STOCK, "hook_status"}
+    assert offered == {*STOCK, "hook_status", "pending", "rerun"}
     assert "CLI Example:" in ours["saltutil.hook_status"].__doc__
 
 

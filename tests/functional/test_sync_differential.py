@@ -55,6 +55,7 @@ def test_same_results_and_files(load, config, rounds):
         }
         for tree, call in rounds:
             shutil.rmtree(root / "roots", ignore_errors=True)
+            (root / "roots/base").mkdir(parents=True)  # without any root, we delete nothing
             for path, content in tree.items():
                 write(root.joinpath("roots", *path), content)
             for form in FORMS:

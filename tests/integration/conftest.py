@@ -86,3 +86,13 @@ def own(lab, route, shared_master, shared_minion):
     yield Own()
     for daemon in lab.daemons[first:]:
         daemon.kill()
+
+
+@pytest.fixture
+def doomed(resync, master, minion):
+    """A synced module that the master has dropped, so that the next good sync deletes it."""
+    master.deploy("_modules/doomed.py", "")
+    minion.call("saltutil.sync_modules")
+    master.path("_modules/doomed.py").unlink()
+    master.clear_list_cache()
+    return minion.extmods / "modules" / "doomed.py"

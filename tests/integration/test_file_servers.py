@@ -46,10 +46,11 @@ def fault(faulty):
     ("step", "cause", "saltenv"),
     [
         ("list", "reported an error", "base"),
+        ("hash", "probe.py in saltenv 'base' failed to download", "base"),
         ("cut", "cut.py in saltenv 'base' failed to download", "base"),
         ("top", "top.sls in saltenv 'base' failed to download", None),
     ],
-    ids=["list", "cut", "top"],
+    ids=["list", "hash", "cut", "top"],
 )
 def test_an_error_deletes_nothing(faulty, fault, step, cause, saltenv):
     faulty.master.path("_modules/doomed.py").unlink(missing_ok=True)

@@ -5,13 +5,9 @@ import yaml
 
 from tests.lab import SALT_LINE, until
 from tests.lab.manual import example
+from tests.lab.states import only
 
 MASTERLESS_ONLY = {"sync_pillar", "sync_tops", "sync_wrapper"}
-
-
-def only(result):
-    (state,) = result.values()
-    return state
 
 
 def test_every_refresh_and_sync_function_waits(master, minion):
@@ -94,12 +90,14 @@ def test_pillar_state(master, minion):
     master.deploy("run.sls", {"refresh": {"saltutil.refresh_pillar": [{"timeout": 60}]}})
     master.pillar(key="secret-value", schedule={"job": {"function": "test.ping", "days": 9}})
     state = only(minion.call("state.apply", "run", test=True))
-    assert (state["result"], state["changes"]) == (None, {})
+    assert state["result"] is None and {"key", "schedule"} <= set(state["changes"]["pillar"])
     assert minion.call("probe.pillar", "key") != "secret-value"
     state = only(minion.call("state.apply", "run"))
     assert {"key", "schedule"} <= set(state["changes"]["pillar"])
     assert "secret-value" not in str(state)
     assert only(minion.call("state.apply", "run"))["changes"] == {}
+    state = only(minion.call("state.apply", "run", test=True))
+    assert (state["result"], state["changes"]) == (True, {})
     master.pillar()
     minion.call("saltutil.refresh_pillar", wait=True)
 

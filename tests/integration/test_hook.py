@@ -85,20 +85,29 @@ def test_uninstalling_restores_stock(master, own, how):
 @pytest.mark.one_line(3006)
 def test_a_missing_or_broken_sibling_leaves_a_way_to_sync_the_fix(master, own):
     minion = own.minion(master)
-    sibling = minion.extmods / "modules" / "_saltutil_salt.py"
-    for damage in (sibling.unlink, lambda: sibling.write_text("def (")):
+    sibling = minion.extmods / "modules" / "_saltutil_salt_loader.py"
+    sibling.unlink()
+    assert minion.call("saltutil.refresh_pillar", wait=True) is True  # it has fetched the file
+    served = master.path(f"_modules/{sibling.name}")
+    source = served.read_text()
+    for damage in (
+        lambda: (served.unlink(), sibling.unlink()),
+        lambda: sibling.write_text("def ("),
+    ):
         damage()
         error = minion.fail("saltutil.refresh_pillar", wait=True)
         assert "saltutil.sync_modules wait=False" in error
         assert minion.call("saltutil.refresh_modules", **{"async": False}) is True
-        assert minion.call("saltutil.sync_modules", wait=False) == ["modules._saltutil_salt"]
+        master.deploy(f"_modules/{sibling.name}", source)
+        mended = minion.call("saltutil.sync_modules", wait=False)
+        assert mended in ([], ["modules._saltutil_salt_loader"]) and sibling.read_text() == source
         assert minion.call("saltutil.refresh_pillar", wait=True) is True
 
 
 @pytest.mark.file_roots
 def test_a_daemon_that_cannot_load_the_hook_fails_the_call(master, own):
     minion = own.minion(master)
-    hook = minion.extmods / "modules" / "_saltutil_hook.py"
+    hook = minion.extmods / "modules" / "_saltutil_daemon_hook.py"
     hook.write_text("raise RuntimeError('not in this daemon')")
     error = minion.fail("saltutil.refresh_pillar", wait=True, timeout=0)
     assert "does not load the saltutil-wait hook" in error

@@ -4,25 +4,10 @@ import pytest
 
 from tests.lab import SALT_LINE
 from tests.lab.manual import example
+from tests.lab.states import by_id, edit, returned, run
 
 NEW_STYLE = {"module.run": [{"saltutil.refresh_pillar": [{"wait": True}]}]}
 OLD_STYLE = {"module.run": [{"name": "saltutil.refresh_pillar"}, {"wait": True}]}
-
-
-def edit(path, contents):
-    return {"file.managed": [{"name": str(path)}, {"contents": contents}, {"makedirs": True}]}
-
-
-def run(function, *args):
-    return {"module.run": [{function: list(args)}]}
-
-
-def by_id(result):
-    return {state["__id__"]: state for state in result.values()}
-
-
-def returned(state):
-    return next(iter(state["changes"].values()))
 
 
 @pytest.mark.parametrize("refresh", [NEW_STYLE, OLD_STYLE], ids=["new-style", "old-style"])
@@ -130,7 +115,7 @@ def test_the_run_keeps_its_environments_and_override(master, minion):
         "cli",
         "prod",
     ]
-    assert master.compiles() - before == 3  # the run's first, its second, and the daemon's
+    assert master.compiles() - before == 4  # the run's first; without, with override; daemon's
     assert minion.call("probe.pillar", "mine") != "cli"
 
 

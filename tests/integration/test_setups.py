@@ -72,6 +72,9 @@ def test_tcp_ipc_grains_cache_providers_and_no_scheduler(master, own, tmp_path):
     keeps_the_promise(master, minion, tmp_path)
     master.write("_modules/mine.py", "def says(): return 2")
     assert minion.call("probe.around", "sync_modules", "a", then="tool.says")["then"] == 2
+    with master.tap() as bus:
+        assert minion.call("saltutil.refresh_pillar", notify_master=True) is True
+        until(lambda: f"salt/minion/{minion.id}/refresh/complete".encode() in bus)
 
 
 def test_spawned_jobs(lab, master, own, tmp_path):
@@ -292,12 +295,14 @@ def test_salt_ssh(lab, master, tmp_path):
     host.update(ssh_options=["StrictHostKeyChecking=no", f"UserKnownHostsFile={tmp_path}/known"])
     roster = write(tmp_path / "roster", {"target": host})
     master.pillar(value="shipped")
+    master.deploy("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
     master.deploy(
         "run.sls",
         {
             "before": {"module.run": [{"probe.grain": ["roster"]}]},
             "refresh": {"module.run": [{"saltutil.sync_all": [{"wait": True}, {"timeout": 0}]}]},
             "state": {"saltutil.refresh_grains": []},
+            "custom": {"module.run": [{"probe.grain": ["rack"]}]},
             "read": {"module.run": [{"probe.pillar": ["value"]}, {"probe.grain": ["roster"]}]},
         },
     )
@@ -307,10 +312,13 @@ def test_salt_ssh(lab, master, tmp_path):
         ssh = "salt_ssh", f"--roster-file={roster}", f"--priv={key}", "target"
         call = "saltutil.refresh_pillar", "wait=True", "timeout=0", "details=True"
         assert master.command(*ssh, *call).value()["target"]["return"] is True
+        master.command(*ssh, "saltutil.sync_all", "wait=True").value()
         result = master.command(*ssh, "state.apply", "run").value()["target"]
     finally:
         sshd.terminate()
         sshd.wait()
     changes = {state["__id__"]: state["changes"] for state in result.values()}
+    assert changes["custom"] == {"probe.grain": "r7"}
+    assert list((tmp_path / "thin").glob("**/extmods/grains/rack.py"))
     assert changes["before"] == {"probe.grain": "kept"}
     assert changes["read"] == {"probe.pillar": "shipped", "probe.grain": "kept"}

@@ -12,16 +12,6 @@ def modules(minion):
     return {path.name for path in (minion.extmods / "modules").glob("*.py")}
 
 
-@pytest.fixture
-def doomed(resync, master, minion):
-    """A synced module that the master has dropped, so that the next good sync deletes it."""
-    master.deploy("_modules/doomed.py", "")
-    minion.call("saltutil.sync_modules")
-    master.path("_modules/doomed.py").unlink()
-    master.clear_list_cache()
-    return minion.extmods / "modules" / "doomed.py"
-
-
 def test_an_unchanged_sync_lists_once_and_downloads_nothing(master, minion):
     before = master.requests()
     assert not any(minion.call("saltutil.sync_all", saltenv="base", refresh=False).values())
@@ -42,24 +32,10 @@ def test_a_mistyped_saltenv_deletes_nothing(doomed, minion):
 
 
 @pytest.mark.one_line(3007)
-def test_a_file_that_cannot_be_fetched_deletes_nothing(doomed, master, minion):
-    link = master.path("_utils/dangling.py")
-    link.parent.mkdir(exist_ok=True)
-    link.symlink_to("nowhere")
-    master.clear_list_cache()
-    try:
-        assert "_utils/dangling.py" in minion.fail("saltutil.sync_all", wait=True)
-        master.deploy("_utils/sound.py", "")
-        assert minion.call("saltutil.sync_all")["utils"] == ["utils.sound"]
-        assert doomed.exists()
-    finally:
-        link.unlink()
-
-
-@pytest.mark.one_line(3007)
 def test_a_broken_pillar_deletes_nothing_by_the_top_file(doomed, master, minion):
     master.write("app.sls", "a: [b", tree="pillar")
-    minion.fail("saltutil.refresh_pillar", wait=True)
+    minion.call("saltutil.refresh_pillar")  # a waiting call would keep the good pillar
+    until(lambda: minion.call("probe.pillar", "_errors"))
     master.pillar()
     error = minion.fail("saltutil.sync_all", wait=True)
     assert "modules that look stale were kept: the pillar had errors" in error

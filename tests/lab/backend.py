@@ -39,6 +39,8 @@ def file_list(load):
 def find_file(path, saltenv, **kwargs):
     if _fault() == "collide" and os.makedirs.__name__ == "makedirs":
         os.makedirs = _losing_the_race(os.makedirs)
+    if path == "_modules/probe.py":
+        _fail_at("hash")
     if path == "top.sls":
         _fail_at("top")
         if saltenv == "prod":

@@ -1,6 +1,6 @@
 import pytest
 
-from _modules._saltutil_report import changed_keys, render_errors, snapshot
+from _modules._saltutil_core_report import changed_keys, masked, render_errors, snapshot
 
 
 def test_changed_keys_names_only_the_top_level():
@@ -39,3 +39,31 @@ def test_a_sound_pillar_has_no_errors():
 )
 def test_errors_lose_the_part_that_could_quote_a_value(error, shown):
     assert render_errors({"_errors": [error]}) == f"the pillar failed to render: {shown}"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "changed"),
+    [
+        (1, True, True),
+        (1, 1.0, True),
+        ("1", 1, True),
+        (float("nan"), float("nan"), False),
+        ((1, 2), [1, 2], False),
+        ({"a": 1, "b": 2}, {"b": 2, "a": 1}, False),
+    ],
+)
+def test_a_key_is_reported_when_its_value_really_changed(old, new, changed):
+    before, after = (snapshot({"pillar": {"key": value}}) for value in (old, new))
+    assert changed_keys(before, after)["pillar"] == ["key"] * changed
+
+
+def test_the_full_form_keeps_the_text_within_the_limits():
+    errors = {"_errors": ["Failed to load ext_pillar db: " + "x" * 999] * 99}
+    assert "db: xxx" in render_errors(errors, full=True)
+    assert len(render_errors(errors, full=True)) < 4100
+
+
+def test_pillar_values_are_masked_in_a_modules_text():
+    pillar = {"db": [{"password": "hunter2\n", "port": 5432}], "short": "in"}
+    text = "invalid literal 'hunter2\\n' at 5432"
+    assert masked(text, pillar) == "invalid literal '***' at ***"

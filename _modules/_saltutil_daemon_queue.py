@@ -11,11 +11,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+
+from ._saltutil_core_protocol import Outcome
 
 PATIENCE = 5.0
 
-Waiter = Callable[[Any], None]
+Waiter = Callable[[Outcome], None]
 
 
 class Run:
@@ -58,7 +59,7 @@ class Queue:
             earlier.waiters = []
         return True
 
-    def finish(self, run: Run, outcome: object) -> None:
+    def finish(self, run: Run, outcome: Outcome) -> None:
         if run.superseded:
             return
         self._running.remove(run)

@@ -1,0 +1,127 @@
+"""What a job and the hook say to each other on the minion's event bus.
+
+1. The job subscribes, and makes sure of the hook. On a daemon without it, the ``INSTALL_*`` events
+   are ordinary Salt events that make it load ``saltutil.py``, which installs the hook. The hook
+   swallows them, so sending them again does no harm.
+2. The job sends ``PROBE``. The hook answers with ``HELLO``, which lists the master connections.
+   A daemon without the hook answers with ``STOCK_ANSWER``.
+3. The job sends a ``REQUEST``. The hook sends one ``DONE`` per master connection, on every
+   exit, once a refresh that began after the request has ended.
+4. The job may send ``SUSPECT`` to spare later calls the wait for a master that stayed silent.
+
+The hook can be older or newer than the job, so tags and keys never change, and a key that is
+optional here may be missing. Messages hold names, causes and keyed digests, never pillar values.
+Salt matches tags by prefix: the tags that start with one of Salt's own do so on purpose, and no
+other tag may.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypedDict
+
+# An event's data as it comes off the bus, before anything is known about it.
+EventData = Mapping[str, Any]
+# For "pillar" and for "grains": the digest of each top-level value, or the keys that changed.
+Snapshot = dict[str, dict[str, str]]
+Changes = dict[str, list[str]]
+
+VERSION = 1
+
+INSTALL_RELOAD = "module_refresh/saltutil_wait"
+INSTALL_ENTRY = "manage_schedule/saltutil_wait/entry"
+INSTALL_LOAD = "manage_schedule/saltutil_wait/load"
+PROBE = "manage_schedule/saltutil_wait/probe"
+REQUEST = "saltutil_wait/request"
+SUSPECT = "saltutil_wait/suspect"
+TO_HOOK = (INSTALL_RELOAD, INSTALL_ENTRY, INSTALL_LOAD, PROBE, REQUEST, SUSPECT)
+
+HELLO = "saltutil_wait/hello"
+DONE = "saltutil_wait/done"
+STOCK_ANSWER = "/salt/minion/minion_schedule_job_status_complete"
+TO_JOB = (HELLO, DONE, STOCK_ANSWER)
+
+# INSTALL_ENTRY adds an inert schedule entry whose name starts with this. The hook removes it.
+ENTRY_PREFIX = "__saltutil_wait_"
+
+# The steps that a request can ask for are the tags of Salt's own refresh events.
+PILLAR = "pillar_refresh"
+MODULES = "module_refresh"
+BEACONS = "beacons_refresh"
+MATCHERS = "matchers_refresh"
+RESOURCES = "resource_refresh"
+STEPS = (PILLAR, MODULES, BEACONS, MATCHERS, RESOURCES)
+
+FRESH = "fresh"
+FAILED = "failed"
+UNREACHABLE = "unreachable"
+
+
+class Outcome(NamedTuple):
+    """How a refresh ended on one master connection."""
+
+    outcome: str
+    cause: str | None = None
+    # The cause with the master's own render-error text. Only a waiting caller may see it.
+    detail: str | None = None
+
+
+class Request(TypedDict, total=False):
+    steps: list[str]
+    clean_cache: bool
+    force_refresh: bool  # The grains are what the caller wants, so the grains cache will not do.
+    new_code: bool
+    keep: bool  # A broken pillar or broken grains must not replace good ones.
+    expect: list[str]  # Compound matches, to be judged after the refresh.
+    details: bool  # The answer is to name the keys that changed.
+    fingerprint: bool  # The answer is to have a digest of the whole pillar.
+    notify: str  # Nobody waits: the hook is to tell the master that this function has ended.
+
+
+class _Done(TypedDict):
+    slot: int  # The index of the connection in the hello's list.
+    name: str
+    outcome: str
+    cause: str | None
+    changed: Changes
+
+
+class Done(_Done, total=False):
+    detail: str | None
+    unmet: list[str]
+    fingerprint: str
+
+
+class _Master(TypedDict):
+    name: str
+    uri: str
+    suspect: bool
+    last_refresh: dict[str, str | None] | None
+    waiting: int
+
+
+class Master(_Master, total=False):
+    kept: dict[str, dict[str, str]]
+    snapshot: Snapshot  # Only if the probe asked for it.
+
+
+class Hello(TypedDict):
+    protocol: int
+    release: str
+    pid: int
+    masters: list[Master]
+    absent: list[str]  # The configured masters that have never answered.
+
+
+def stamped(data: EventData, message_id: str) -> EventData:
+    return {**data, "id": message_id, "protocol": VERSION}
+
+
+def master_event(minion_id: str, function: str, cause: str | None) -> EventData:
+    """Build the ``notify_master`` event, as the payload of Salt's ``fire_master``."""
+    return {
+        "tag": f"salt/minion/{minion_id}/refresh/{'failed' if cause else 'complete'}",
+        "data": {"id": minion_id, "fun": function, "result": not cause, "cause": cause},
+        "events": None,
+        "pretag": None,
+    }

@@ -1,0 +1,283 @@
+"""Wrap four methods of ``Minion``, and answer the jobs' messages.
+
+Everything here runs on the daemon's event loop. Releases hand over to each other through
+``Minion.handle_event.saltutil_wait``, so ``Hook.build``, ``Hook.busy`` and ``Hook.remove`` must
+keep their meaning in every release.
+"""
+
+from __future__ import annotations
+
+import collections
+import logging
+import os
+import re
+from collections.abc import Callable
+from typing import cast
+
+import salt.defaults.events
+import salt.utils.event
+from salt.minion import Minion, MinionManager
+
+from . import _saltutil_core_protocol as protocol
+from . import _saltutil_salt_minion as private
+from ._saltutil_core_protocol import Done, EventData, Hello, Master, Outcome, Request
+from ._saltutil_core_report import changed_keys, fingerprint, snapshot
+from ._saltutil_core_types import Opts
+from ._saltutil_daemon_connection import CLEAN, FORCE, JUDGE, KEEP, PLAIN, Connection, Superseded
+from ._saltutil_salt_imports import forget_imports, restart_needed
+from ._saltutil_salt_loader import unmet_matches
+from ._saltutil_salt_minion import gen, record
+
+log = logging.getLogger(__name__)
+
+_OUR_TAGS = tuple(f"{tag}{salt.utils.event.TAGEND}".encode() for tag in protocol.TO_HOOK)
+
+# Gives the saltutil.keep_last_good option of a connection, or None where it is not set.
+KeepOption = Callable[[Opts], bool | None]
+
+
+def install(release: str, path: str, manager: MinionManager, keep_option: KeepOption) -> None:
+    """Hook the daemon, taking over from any other build unless that one has work in hand."""
+    installed = private.installed_hook()
+    if installed is not None:
+        if installed.build == __package__ or installed.busy():
+            return
+        installed.remove()
+    Hook(release, path, manager, keep_option)
+    log.info("Installed the saltutil-wait %s hook", release)
+    # Not at once: with several masters, the other Minion objects still need the entry.
+    manager.io_loop.call_later(0, _remove_install_entries, manager)
+
+
+def _remove_install_entries(manager: MinionManager) -> None:
+    # By hand, because Salt's own delete publishes the whole schedule, pillar's included.
+    for minion in manager.minions:
+        for each in (minion, *getattr(minion, "deltaproxy_objs", {}).values()):
+            entries = each.schedule.opts.get("schedule", {})
+            for name in [name for name in entries if str(name).startswith(protocol.ENTRY_PREFIX)]:
+                del entries[name]
+
+
+class Hook:
+    """Is in force from its creation until ``remove``. After that, its wrappers only pass on."""
+
+    build: str | None = __package__
+
+    def __init__(
+        self, release: str, path: str, manager: MinionManager, keep_option: KeepOption
+    ) -> None:
+        self._release, self._path, self._manager = release, path, manager
+        self._keep_option = keep_option
+        self._connections: dict[Minion, Connection] = {}
+        self._outbox: collections.deque[tuple[str, EventData]] = collections.deque()
+        ours: private.Methods = {
+            "handle_event": self._handle_event,
+            "module_refresh": self._module_refresh,
+            "pillar_refresh": self._pillar_refresh,
+            "pillar_schedule_refresh": self._pillar_schedule_refresh,
+        }
+        self._wrappers = {name: self._wrapper(name, method) for name, method in ours.items()}
+        self._stock = private.patch(self, self._wrappers)
+
+    def busy(self) -> bool:
+        return any(connection.queue.waiting for connection in self._connections.values())
+
+    def remove(self) -> None:
+        wrappers, self._wrappers = self._wrappers, {}
+        private.unpatch(wrappers, self._stock)
+
+    def _wrapper(self, name: str, ours: Callable[..., object]) -> Callable[..., object]:
+        def wrapper(minion: Minion, *args: object, **kwargs: object) -> object:
+            return (ours if self._wrappers else self._stock[name])(minion, *args, **kwargs)
+
+        return wrapper
+
+    def _handle_event(self, minion: Minion, package: object, *args: object, **kw: object) -> object:
+        if isinstance(package, bytes):
+            if package.startswith(_OUR_TAGS):
+                # It is started here, because earlier point releases never await the result.
+                return gen.convert_yielded(self._handle(minion, package))
+            if package.startswith(protocol.MODULES.encode()):
+                self._leave_if_uninstalled()
+        return self._stock["handle_event"](minion, package, *args, **kw)
+
+    def _module_refresh(self, minion: Minion, *args: object, **kwargs: object) -> None:
+        arguments = private.named_arguments(self._stock["module_refresh"], args, kwargs)
+        self._connection(minion).reload_modules(self._plain_flags(minion, arguments), **arguments)
+
+    def _pillar_refresh(self, minion: Minion, *args: object, **kwargs: object) -> object:
+        arguments = private.named_arguments(self._stock["pillar_refresh"], args, kwargs)
+        unknown = {name: value for name, value in arguments.items() if name not in (FORCE, CLEAN)}
+        flags = self._plain_flags(minion, arguments)
+        return self._connection(minion).refresh_pillar(flags, unknown)
+
+    def _pillar_schedule_refresh(self, minion: Minion, *args: object, **kwargs: object) -> object:
+        # Only a refresh that began before the hook came gets here; the queue's go around.
+        if record(minion).get("stored"):
+            minion.io_loop.call_later(0, self._connection(minion).repair_master)
+            raise Superseded
+        return self._stock["pillar_schedule_refresh"](minion, *args, **kwargs)
+
+    def _plain_flags(self, minion: Minion, arguments: EventData) -> list[str]:
+        careful = [JUDGE, KEEP] if self._keep_option(minion.opts) else []
+        return [PLAIN, *careful, *(flag for flag in (FORCE, CLEAN) if arguments.get(flag))]
+
+    def _request_flags(self, minion: Minion, request: Request) -> list[str]:
+        waits, keep = "notify" not in request, request.get("keep", self._keep_option(minion.opts))
+        flags = {FORCE: request.get(FORCE), CLEAN: request.get(CLEAN), PLAIN: not waits}
+        flags.update({JUDGE: True, KEEP: waits if keep is None else keep})
+        return [flag for flag, value in flags.items() if value]
+
+    def _leave_if_uninstalled(self) -> None:
+        if self._wrappers and not self.busy() and not os.path.exists(self._path):
+            self.remove()
+            for minion in self._connections:
+                cast(dict[str, object], record(minion)).clear()
+            log.info("Removed the saltutil-wait hook: %s is gone", self._path)
+
+    def _connection(self, minion: Minion) -> Connection:
+        def ended(aborted: bool) -> None:
+            if aborted:  # Other programs wait for this event of Salt's.
+                tag = salt.defaults.events.MINION_PILLAR_REFRESH_COMPLETE
+                self._publish(tag, {"complete": False})
+            self._leave_if_uninstalled()
+
+        if minion not in self._connections:
+            self._connections[minion] = Connection(minion, self._stock, ended)
+        return self._connections[minion]
+
+    async def _handle(self, minion: Minion, package: bytes) -> None:
+        try:
+            # Every connection sees every event. The first one acts for all.
+            if minion is self._manager.minions[0]:
+                self._act(*salt.utils.event.SaltEvent.unpack(package))
+        except Exception:
+            log.exception("The saltutil-wait hook could not handle an event")
+
+    def _act(self, tag: str, data: object) -> None:
+        minions = list(self._manager.minions)
+        if not isinstance(data, dict) or not isinstance(data.get("id"), str):
+            log.warning("Ignoring a malformed %s event", tag)
+            return
+        if not private.has_token(minions[0], data):
+            log.warning("Ignoring a %s event that lacks the minion's IPC token", tag)
+            return
+        if "proxy_target" in data:
+            minions = [minions[0].deltaproxy_objs[data["proxy_target"]]]
+        if tag == protocol.INSTALL_LOAD and data.get("build") != self.build and not self.busy():
+            private.reload_with(
+                minions[0], self._stock["module_refresh"], minions[0].opts["grains"]
+            )
+            # Looking the function up loads the files now on disk, and they take over.
+            if "saltutil.refresh_pillar" not in minions[0].functions:
+                log.warning("The minion cannot load saltutil; the old hook stays")
+        elif tag == protocol.PROBE:
+            self._publish(protocol.HELLO, protocol.stamped(self._hello(minions, data), data["id"]))
+        elif tag == protocol.SUSPECT and data.get("protocol") == protocol.VERSION:
+            record(minions[data["slot"]])["suspect"] = True
+        elif tag == protocol.REQUEST:
+            for connection_index, minion in enumerate(minions):
+                gen.convert_yielded(self._serve(data, connection_index, minion))
+
+    def _hello(self, minions: list[Minion], probe: EventData) -> Hello:
+        masters: list[Master] = []
+        for minion in minions:
+            master = Master(
+                name=str(minion.opts["master"]),
+                uri=minion.opts.get("master_uri"),
+                suspect=record(minion).get("suspect", False),
+                last_refresh=record(minion).get("last_refresh"),
+                waiting=self._connection(minion).queue.waiting,
+                kept=record(minion).get("kept", {}),
+            )
+            if probe.get("snapshot"):
+                key = private.digest_key(minion.opts, probe["id"])
+                master["snapshot"] = snapshot(minion.opts, key)
+            masters.append(master)
+        configured = self._manager.opts["master"]
+        all_active = isinstance(configured, list) and self._manager.opts["master_type"] == "str"
+        # Connecting drops the port, and any brackets, from a master's name.
+        spellings = tuple(f"{master['name']}:" for master in masters)
+        absent = [
+            name
+            for name in (configured if all_active else ())
+            if not re.sub(r"[][]", "", f"{name}:").startswith(spellings)
+        ]
+        return Hello(
+            protocol=protocol.VERSION,
+            release=self._release,
+            pid=os.getpid(),
+            masters=masters,
+            absent=absent,
+        )
+
+    async def _serve(self, data: EventData, connection_index: int, minion: Minion) -> None:
+        request, master = cast(Request, data), str(minion.opts["master"])
+        done = Done(slot=connection_index, name=master, outcome="", cause=None, changed={})
+        try:
+            outcome = _refusal(data) or await self._refresh(minion, request, data["id"], done)
+        except Exception as exc:
+            log.exception("The saltutil-wait hook could not serve a request")
+            outcome = Outcome(protocol.FAILED, f"the hook raised {type(exc).__name__}")
+        done["outcome"], done["cause"] = outcome.outcome, outcome.cause
+        done["detail"] = None if "notify" in request else outcome.detail
+        self._publish(protocol.DONE, protocol.stamped(done, data["id"]))
+        self._leave_if_uninstalled()
+        if isinstance(request.get("notify"), str):
+            await self._notify(minion, request["notify"], outcome)
+
+    async def _refresh(
+        self, minion: Minion, request: Request, request_id: str, done: Done
+    ) -> Outcome:
+        """Carry out a request, and put what it asks to be told into *done*."""
+        flags = self._request_flags(minion, request)
+        wants_code = request.get("new_code") or FORCE in flags
+        if wants_code and PLAIN not in flags and (cause := restart_needed(minion.opts)):
+            return Outcome(protocol.FAILED, cause)
+        before = snapshot(minion.opts) if request.get("details") else None
+        forget_imports(minion.opts)
+        outcome = await self._connection(minion).refresh(request["steps"], flags)
+        if outcome.outcome == protocol.FRESH:
+            done["unmet"] = unmet_matches(minion.opts, request.get("expect", []))
+            if before is not None:
+                done["changed"] = changed_keys(before, snapshot(minion.opts))
+            if request.get("fingerprint"):
+                key = private.digest_key(minion.opts, request_id)
+                done["fingerprint"] = fingerprint(minion.opts.get("pillar"), key)
+        return outcome
+
+    async def _notify(self, minion: Minion, function: str, outcome: Outcome) -> None:
+        event = protocol.master_event(minion.opts["id"], function, outcome.cause)
+        # A sub-proxy's events travel on the control proxy's connection.
+        sender = self._manager.minions[0] if minion.opts.get("subproxy") else minion
+        try:
+            await private.send_to_master(sender, self._stock, event)
+        except Exception:
+            log.exception("Could not send %s to the master", event["tag"])
+
+    def _publish(self, tag: str, data: EventData) -> None:
+        if not private.publish_directly(self._manager, tag, data):
+            self._outbox.append((tag, data))
+            if len(self._outbox) == 1:
+                self._manager.io_loop.call_later(0, self._fire_one)
+
+    def _fire_one(self) -> None:
+        # One per turn of the loop: the daemon is the listener too, and has to accept each.
+        tag, data = self._outbox.popleft()
+        if self._outbox:
+            self._manager.io_loop.call_later(0, self._fire_one)
+        try:
+            with salt.utils.event.get_event("minion", opts=self._manager.opts, listen=False) as bus:
+                if not bus.fire_event(dict(data), tag):
+                    log.error("Could not send %s: the minion's event bus is closed", tag)
+        except Exception:
+            log.exception("Could not send %s", tag)
+
+
+def _refusal(request: EventData) -> Outcome | None:
+    steps = request.get("steps")
+    if request.get("protocol") != protocol.VERSION:
+        return Outcome(protocol.FAILED, f"the hook speaks only protocol {protocol.VERSION}")
+    if not (isinstance(steps, list) and steps and all(step in protocol.STEPS for step in steps)):
+        return Outcome(protocol.FAILED, "the hook does not know this kind of refresh")
+    return None

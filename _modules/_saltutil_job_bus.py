@@ -1,0 +1,210 @@
+"""A subscription to the minion's event bus that notices when the daemon is gone.
+
+Firing goes through Salt. Reading does not: depending on the release, Salt's subscriber reports a
+connection that it does not have, reconnects and loses events, or hangs on a dead daemon.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import queue
+import socket
+import struct
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import salt.utils.event
+import salt.utils.msgpack
+import salt.utils.process
+from salt.exceptions import CommandExecutionError, SaltDeserializationError
+
+from . import _saltutil_core_protocol as protocol
+from ._saltutil_core_deadline import TICK
+from ._saltutil_core_protocol import EventData
+from ._saltutil_core_types import Opts
+from ._saltutil_salt_minion import bus_address
+
+if TYPE_CHECKING:
+    import psutil
+
+log = logging.getLogger(__name__)
+
+Event = tuple[str, EventData]
+
+_WANTED = tuple(f"{tag}{salt.utils.event.TAGEND}".encode() for tag in protocol.TO_JOB)
+_GONE = "the minion daemon stopped or restarted during the call; try again once it is up"
+_HASH_TYPES = ("sha256", "sha512", "sha384", "sha224", "sha1", "md5")
+# How long a closed subscription goes on reading, while the daemon has not yet hung up.
+_LINGER = 2.0
+
+
+class NoDaemon(Exception):
+    """No minion daemon runs here."""
+
+
+def fire(opts: Opts, events: Iterable[Event]) -> bool:
+    """Fire *events* in order. A fresh connection is accepted after any earlier subscription."""
+    try:
+        with salt.utils.event.get_event("minion", opts=opts, listen=False) as bus:
+            return all(bus.fire_event(dict(data), tag, timeout=500) for tag, data in events)
+    except OSError as exc:
+        log.warning("Could not fire an event on the minion's bus: %s", exc)
+        return False
+
+
+class Frames:
+    """Cut a byte stream into events. Some releases put a length before each msgpack frame."""
+
+    def __init__(self) -> None:
+        self._prefixed: bool | None = None
+        self._buffer = bytearray()
+        self._unpacker = salt.utils.msgpack.Unpacker(raw=True)
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if self._prefixed is None:
+            self._prefixed = chunk[0] < 0x80  # A frame is a map, and those start at 0x80.
+        if self._prefixed:
+            self._buffer += chunk
+            while len(self._buffer) >= (end := 4 + int.from_bytes(self._buffer[:4], "big")):
+                self._unpacker.feed(self._buffer[4:end])
+                del self._buffer[:end]
+        else:
+            self._unpacker.feed(chunk)
+        return [frame[b"body"] for frame in self._unpacker]
+
+
+class Subscription:
+    """Reads all the time, in a thread, because the daemon drops a subscriber that falls behind.
+
+    It sets ``hash_type`` in *opts* to the one that the daemon runs with.
+    """
+
+    def __init__(self, opts: Opts) -> None:
+        self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        self._closed_at: float | None = None
+        self._socket = _find_bus(opts)
+        pid = _listener_pid(self._socket)
+        self._daemon = _running(pid) if pid else None
+        threading.Thread(target=self._read_all, daemon=True).start()
+
+    def close(self) -> None:
+        # Only our half. If a write of the daemon's failed, it would log a slow subscriber.
+        self._closed_at = time.monotonic()
+        with contextlib.suppress(OSError):  # The daemon has hung up first.
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def watch(self, pid: int) -> None:
+        """Take *pid* as the daemon's, unless the system has told which that is."""
+        self._daemon = self._daemon or _running(pid)
+
+    def check(self) -> None:
+        """Raise if the daemon has died. Its jobs would keep the socket open."""
+        if self._daemon is not None and self._daemon != _running(self._daemon.pid):
+            raise CommandExecutionError(_GONE)
+
+    def read(self, seconds: float) -> Event | None:
+        """Return the next event that is meant for a job, or None after *seconds*."""
+        try:
+            event = self._events.get(timeout=max(seconds, 0))
+        except queue.Empty:
+            self.check()
+            return None
+        if event is None:
+            self._events.put(None)
+            raise CommandExecutionError(_GONE)
+        return event
+
+    def _read_all(self) -> None:
+        frames = Frames()
+        self._socket.settimeout(TICK)
+        try:
+            while self._closed_at is None or time.monotonic() < self._closed_at + _LINGER:
+                with contextlib.suppress(TimeoutError):
+                    chunk = self._socket.recv(1 << 16)
+                    if not chunk:
+                        return
+                    for raw in frames.feed(chunk):
+                        if isinstance(raw, bytes) and raw.startswith(_WANTED):
+                            self._keep(raw)
+        except OSError as exc:
+            log.debug("The minion's event bus has closed: %s", exc)
+        finally:
+            self._socket.close()
+            self._events.put(None)
+
+    def _keep(self, raw: bytes) -> None:
+        try:
+            tag, data = salt.utils.event.SaltEvent.unpack(raw)
+        except SaltDeserializationError:
+            log.warning("Ignoring an event that cannot be decoded")
+            return
+        if isinstance(data, dict):
+            self._events.put((tag, data))
+
+
+def _find_bus(opts: Opts) -> socket.socket:
+    """Connect to the daemon. Its configuration may have been edited since it started."""
+    configured = opts["hash_type"]
+    # The socket is named after a hash of the minion's id. A ValueError is a hash that FIPS bans.
+    for hash_type in dict.fromkeys((configured, *_HASH_TYPES)):
+        opts["hash_type"] = hash_type
+        with contextlib.suppress(NoDaemon, ValueError):
+            sock = _connect(bus_address(opts))
+            # The jobs of a killed daemon keep its socket open, so a connection proves nothing.
+            pid = _listener_pid(sock)
+            if not pid or _running(pid):
+                return sock
+            sock.close()
+    opts["hash_type"] = configured
+    pid = salt.utils.process.get_pidfile(opts["pidfile"])
+    daemon = _running(pid) if pid > 0 else None
+    # A process that is younger than the file has merely been given the same number.
+    if daemon is not None and daemon.create_time() <= os.path.getmtime(opts["pidfile"]) + 1:
+        raise CommandExecutionError(
+            f"the minion daemon runs (pid {pid}), but its event bus is not where the configuration "
+            "says; if that was edited, restart the minion"
+        )
+    raise NoDaemon
+
+
+def _running(pid: int) -> psutil.Process | None:
+    import psutil  # Salt requires it, but salt-ssh does not ship it.
+
+    try:
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else process
+    except psutil.NoSuchProcess:
+        return None
+
+
+def _connect(address: str | tuple[str, int]) -> socket.socket:
+    try:
+        if isinstance(address, tuple):
+            return socket.create_connection(address, timeout=5)
+        os.stat(address)  # For a path too long to be a socket, connect would not say "missing".
+        with contextlib.ExitStack() as on_error:
+            sock = on_error.enter_context(socket.socket(socket.AF_UNIX))
+            sock.settimeout(5)
+            sock.connect(address)
+            on_error.pop_all()
+            return sock
+    except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError) as exc:
+        raise NoDaemon from exc
+    except OSError as exc:
+        raise CommandExecutionError(
+            f"cannot connect to the minion daemon's event bus at {address}: {exc}"
+        ) from exc
+
+
+def _listener_pid(sock: socket.socket) -> int:
+    """Return the pid that listens behind a Unix socket, or 0 where the system does not tell."""
+    if sys.platform != "linux" or sock.family != socket.AF_UNIX:
+        return 0
+    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+    pid: int = struct.unpack("3i", credentials)[0]
+    return pid

@@ -1,0 +1,143 @@
+"""Everything that saltutil-wait assumes about Salt's private parts, and the check of it.
+
+While an assumption does not hold, waiting calls fail and name it, other calls are stock's, and
+the hook stays out of the daemon. What can be seen in Salt's code is in the tables below. The rest
+is confirmed by each call as it runs, through ``confirm``.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import salt.minion
+from salt.exceptions import CommandExecutionError
+
+# Each function that we wrap, call or read off the stack, with the names that its code must use.
+_USES = {
+    # The hook finds the daemon, takes its events, and steps in before a pillar is stored.
+    "salt.minion:MinionManager.__init__": "minions io_loop",
+    "salt.minion:MinionManager.tune_in": "self",
+    "salt.minion:Minion.handle_event": "pillar_refresh module_refresh manage_schedule fire_master",
+    "salt.minion:Minion.manage_schedule": "reload run_job job_status",
+    "salt.minion:Minion.pillar_refresh": "force_refresh clean_cache module_refresh opts "
+    "new_pillar pillar_schedule_refresh",
+    "salt.minion:Minion.pillar_schedule_refresh": "current new",
+    "salt.minion:Minion.module_refresh": "force_refresh _load_modules functions returners",
+    "salt.minion:Minion._load_modules": "grains",
+    "salt.minion:Minion.matchers_refresh": "matchers",
+    "salt.minion:Minion.beacons_refresh": "beacons",
+    # A call finds the job that it is part of on the stack.
+    "salt.minion:Minion._thread_return": "opts",
+    "salt.minion:Minion._thread_multi_return": "opts",
+    "salt.utils.schedule:Schedule.handle_func": "",
+    "salt.loader.lazy:LazyLoader._run_as": "self _func_or_method kwargs",
+    "salt.state:State.call": "self low inject_globals",
+    "salt.state:State.module_refresh": "saltutil.refresh_modules",
+    "salt.state:BaseHighState.load_dynamic": "self matches saltutil.sync_all",
+    "salt.state:BaseHighState.call_highstate": "whitelist load_dynamic",
+    "salt.utils.templates:render_jinja_tmpl": "decoded_context",
+    # It gives that job new data and code.
+    "salt.state:State.__init__": "opts _pillar_override",
+    "salt.state:State.load_modules": "data functions states",
+    "salt.loader.lazy:LazyLoader.__init__": "opts pack tag _lock loaded_files loaded_modules "
+    "missing_modules",
+    "salt.loader.lazy:LazyLoader._load": "_dict",
+    "salt.loader.lazy:LazyLoader._refresh_file_mapping": "file_mapping",
+    # It watches modules load, and grains being read.
+    "salt.loader.lazy:LazyLoader._load_module": "missing_modules __salt_loader__",
+    "salt.loader.lazy:LazyLoader._process_virtual": "run",
+    "salt.loader.lazy:LoadedFunc.__call__": "loader run",
+    "salt.loader:grains": "force_refresh proxy grain_funcs grains.cache.p",
+    "salt.config:include_config": "_read_conf_file include_config",
+    # It holds back the events of the stock functions, and syncs in their place.
+    "salt.modules.saltutil:refresh_pillar": "__salt__ event.fire pillar_refresh",
+    "salt.modules.saltutil:refresh_modules": "__salt__ event.fire module_refresh",
+    "salt.modules.saltutil:refresh_beacons": "__salt__ event.fire beacons_refresh",
+    "salt.modules.saltutil:refresh_matchers": "__salt__ event.fire matchers_refresh",
+    "salt.modules.saltutil:_sync": "salt utils extmods sync",
+    "salt.modules.saltutil:_get_top_file_envs": "salt state HighState __context__",
+    "salt.utils.extmods:sync": "form saltenv extmod_whitelist extmod_blacklist os remove",
+    "salt.utils.asynchronous:SyncWrapper.__init__": "obj io_loop",
+    "salt.utils.asynchronous:SyncWrapper._wrap": "",
+}
+# The same for resources, where the installed Salt has them.
+_RESOURCES_USE = {
+    "salt.modules.saltutil:refresh_resources": "__salt__ event.fire resource_refresh",
+    "salt.minion:Minion.pillar_refresh": "_discover_resources _register_resources_with_master",
+    "salt.minion:Minion.gen_modules": "resource_funcs resource_loaders",
+    "salt.minion:Minion._discover_resources": "salt loader resource",
+    "salt.minion:Minion._collect_resource_grains": "resource_funcs",
+    "salt.minion:Minion._register_resources_with_master": "_collect_resource_grains "
+    "_send_req_async_main",
+}
+
+# What each call confirms as it runs.
+CALLED_BY_A_LOADER = "a function is called through LazyLoader._run_as"
+STATES_RUN_IN_A_STATE = "a state function is called by a method of salt.state.State"
+EVENTS_ARE_HELD = "stock saltutil fires its refresh events through __salt__['event.fire']"
+EVENTS_ARE_KNOWN = "the only argument in stock saltutil's refresh events is clean_cache"
+SYNCS_ARE_OURS = "stock saltutil syncs through salt.utils.extmods.sync"
+GRAINS_ARE_WATCHED = "salt.loader.grains calls its functions through the loader of grain_funcs"
+PILLAR_IS_STORED = "Minion.pillar_refresh stores new_pillar in self.opts"
+
+
+class BrokenAssumption(CommandExecutionError):  # type: ignore[misc]
+    """The installed Salt is not as this file says."""
+
+
+def confirm(assumption: str, holds: object) -> None:
+    if not holds:
+        raise BrokenAssumption(
+            f"saltutil-wait does not fit this Salt: it assumes that {assumption}. Upgrade it, or "
+            "pass wait=False"
+        )
+
+
+@functools.cache
+def problems() -> tuple[str, ...]:
+    """Name each assumption in the tables that the installed Salt breaks."""
+    has_resources = hasattr(importlib.import_module("salt.modules.saltutil"), "refresh_resources")
+    found = []
+    for target, names in (*_USES.items(), *(_RESOURCES_USE.items() if has_resources else ())):
+        module, _, name = target.partition(":")
+        code = _code_of(module, name)
+        if code is None:
+            found.append(f"this Salt has no {name} in {module}")
+        elif missing := sorted(set(names.split()).difference(_names_in(code))):
+            found.append(f"this Salt's {name} in {module} does not use {', '.join(missing)}")
+    return tuple(found)
+
+
+def _code_of(module: str, name: str) -> types.CodeType | None:
+    """Find Salt's own code for a function, below any decorators and below the hook."""
+    owner, _, short = name.rpartition(".")
+    hook = getattr(getattr(salt.minion.Minion, "handle_event", None), "saltutil_wait", None)
+    try:
+        function = functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return None
+    pending: list[Any] = [
+        hook._stock.get(short, function) if hook and owner == "Minion" else function
+    ]
+    for each in pending:
+        each = inspect.unwrap(getattr(each, "__func__", each))
+        if inspect.isfunction(each):
+            if each.__code__.co_name == short and each.__globals__["__name__"] == module:
+                return each.__code__
+            inner = inspect.getclosurevars(each).nonlocals.values()
+            pending += [value for value in inner if callable(value) and value not in pending]
+    return None
+
+
+def _names_in(code: types.CodeType) -> Iterator[object]:
+    yield from (*code.co_names, *code.co_varnames, *code.co_cellvars)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+        else:
+            yield from constant if isinstance(constant, tuple) else (constant,)

@@ -1,0 +1,204 @@
+"""The daemon's private parts: its methods, its event publisher, and the steps of its refresh."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import hashlib
+import inspect
+import pathlib
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Protocol, TypedDict
+
+import salt.payload
+import salt.transport
+import salt.utils.event
+from salt.loader.lazy import LazyLoader
+from salt.minion import Minion, MinionManager
+
+from . import _saltutil_salt_contract as contract
+from ._saltutil_core_protocol import EventData
+from ._saltutil_core_types import Grains, Opts, Pillar
+from ._saltutil_salt_loader import copy_opts, linked_loaders, rebind
+from ._saltutil_salt_overlay import Overlay
+
+# 3006 runs on its own copy of tornado, although the real one may be installed beside it.
+gen = sys.modules[
+    "salt.ext.tornado.gen" if "salt.ext.tornado.gen" in sys.modules else "tornado.gen"
+]
+
+Methods = dict[str, Callable[..., Any]]
+
+
+class AnyHook(Protocol):
+    """What the hooks of all releases have in common, so that one can take over from another."""
+
+    build: str | None
+
+    def busy(self) -> bool: ...
+
+    def remove(self) -> None: ...
+
+
+class Record(TypedDict, total=False):
+    """What is known of a master connection. It is plain data, because it outlives upgrades."""
+
+    stored: bool  # The hook has let a pillar in, so an older refresh must not store its own.
+    suspect: bool
+    flags: list[str]
+    last_refresh: dict[str, str | None]
+    kept: dict[str, dict[str, str]]
+    resource_code: str
+
+
+def record(minion: Minion) -> Record:
+    known: Record = vars(minion).setdefault("_saltutil_wait", {})
+    return known
+
+
+def installed_hook() -> AnyHook | None:
+    """Return the hook in this process, of any release. A forked job has its daemon's."""
+    return getattr(Minion.handle_event, "saltutil_wait", None)
+
+
+def patch(hook: AnyHook, wrappers: Methods) -> Methods:
+    """Put *wrappers* in place of the methods of ``Minion``, and return those."""
+    stock = {name: getattr(Minion, name) for name in wrappers}
+    vars(wrappers["handle_event"])["saltutil_wait"] = hook
+    for name, wrapper in wrappers.items():
+        vars(wrapper)["__wrapped__"] = stock[name]
+        setattr(Minion, name, wrapper)
+    return stock
+
+
+def unpatch(wrappers: Methods, stock: Methods) -> None:
+    """Restore Salt's methods. A wrapper that others have wrapped in turn has to stay."""
+    for name, wrapper in wrappers.items():
+        if getattr(Minion, name) is wrapper:
+            setattr(Minion, name, stock[name])
+
+
+def proxy_of(minion: Minion) -> LazyLoader | None:
+    proxy = getattr(minion, "proxy", None)
+    return proxy if isinstance(proxy, LazyLoader) else None
+
+
+def reload_with(
+    minion: Minion, module_refresh: Callable[..., object], grains: Grains, **arguments: object
+) -> None:
+    """Run Salt's module refresh with *grains*, where it would read them itself."""
+    minion.opts["grains"] = grains
+    load = functools.partial(minion._load_modules, grains=grains)
+    module_refresh(Overlay(minion, _load_modules=load), **arguments)
+
+
+async def run_pillar_refresh(
+    minion: Minion,
+    stock: Methods,
+    arguments: Mapping[str, object],
+    before_storing: Callable[[Pillar], None],
+    staged_grains: Grains | None,
+    replaced: Methods,
+) -> None:
+    """Run Salt's pillar refresh, with some of the minion's methods *replaced*.
+
+    *before_storing* sees the new pillar, and may raise to keep it out. The pillar is compiled
+    from *staged_grains* if there are any, while the minion still has its own.
+    """
+
+    # Salt calls this method only after a good fetch, and stores the pillar right after it.
+    def pillar_schedule_refresh(current: object, *args: object, **kwargs: object) -> object:
+        before_storing(sys._getframe(1).f_locals["new_pillar"])
+        if vars(overlay).pop("opts", None) is not None:
+            current = minion.opts["pillar"].get("schedule", {})
+        return stock["pillar_schedule_refresh"](minion, current, *args, **kwargs)
+
+    overlay = Overlay(minion, **replaced, pillar_schedule_refresh=pillar_schedule_refresh)
+    if not hasattr(minion, "tok"):
+        # A sub-proxy has no token. On 3008, registering would abort its refresh halfway.
+        vars(overlay)["_register_resources_with_master"] = lambda: gen.sleep(0)
+    if staged_grains is not None:
+        vars(overlay)["opts"] = copy_opts(minion.opts)
+        overlay.opts["grains"] = staged_grains
+    merges = minion.opts.get("ssh_merge_pillar")
+    if minion.opts["file_client"] == "local":
+        # A local compile would merge the old pillar in, with its removed keys and its errors.
+        overlay.opts["ssh_merge_pillar"] = False
+    try:
+        await stock["pillar_refresh"](overlay, **arguments)
+    finally:
+        if merges:
+            minion.opts["ssh_merge_pillar"] = merges
+
+
+def share_pillar(minion: Minion, pillar: Pillar) -> None:
+    """Give the new pillar to the loaders that Salt built before it stored that pillar."""
+    contract.confirm(contract.PILLAR_IS_STORED, minion.opts["pillar"] is pillar)
+    for loader in (*linked_loaders([minion.functions, minion.returners]), proxy_of(minion)):
+        if loader is not None:
+            rebind(loader, {"pillar": pillar})
+
+
+def named_arguments(
+    method: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]
+) -> dict[str, object]:
+    """Name all the arguments of a call to one of Salt's methods, known to us or not."""
+    names = list(inspect.signature(method).parameters)[1:]
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def bus_address(opts: Opts) -> str | tuple[str, int]:
+    """Ask Salt where the minion publishes its events: a socket path, or a host and port."""
+    if hasattr(salt.transport, "ipc_publish_server"):
+        server = salt.transport.ipc_publish_server("minion", opts)
+        server.close()
+        address: str | tuple[str, int] = server.pub_path or (server.pub_host, server.pub_port)
+        return address
+    with salt.utils.event.get_event("minion", opts=opts, listen=False) as event:
+        uri: str | int = event.puburi
+    return ("127.0.0.1", uri) if isinstance(uri, int) else uri
+
+
+def has_token(minion: Minion, data: EventData) -> bool:
+    """With ``ipc_mode: tcp`` any local user can fire events, so 3008 asks for a token."""
+    token = minion.opts.get("ipc_write_token")
+    return not token or data.get("_ipc_token") == token
+
+
+def send_to_master(minion: Minion, stock: Methods, event: EventData) -> Awaitable[object]:
+    """Have this one connection forward an event. One that is fired would go to every master."""
+    data = {**event, "_ipc_token": minion.opts.get("ipc_write_token")}
+    sending: Awaitable[object] = stock["handle_event"](minion, _packed("fire_master", data))
+    return sending
+
+
+def publish_directly(manager: MinionManager, tag: str, data: EventData) -> bool:
+    """Hand an event to the daemon's own publisher. False where Salt keeps that out of reach.
+
+    Firing it would block the daemon's loop while it connects to itself.
+    """
+    stamp = datetime.datetime.now(datetime.timezone.utc).replace(tzinfo=None).isoformat()
+    package = _packed(tag, {**data, "_stamp": stamp})
+    publisher = getattr(manager, "event_publisher", None)
+    if publish := getattr(publisher, "publish_payload", None):
+        gen.convert_yielded(publish(package))
+        return True
+    publish = getattr(publisher, "handle_publish", None)
+    return publish is not None and bool(publish(package, None))
+
+
+def digest_key(opts: Opts, message_id: str) -> bytes:
+    """Derive a key that the job and the daemon both know, and other readers of the bus do not.
+
+    Without it, a digest of a weak password could be guessed.
+    """
+    private = pathlib.Path(opts["pki_dir"], "minion.pem")
+    secret = private.read_bytes() if private.is_file() else b""
+    return hashlib.sha256(secret + message_id.encode()).digest()
+
+
+def _packed(tag: str, data: EventData) -> bytes:
+    """Serialise an event the way that ``Minion.handle_event`` receives it."""
+    body: bytes = salt.payload.dumps(data, use_bin_type=True)
+    return f"{tag}{salt.utils.event.TAGEND}".encode() + body

@@ -1,0 +1,125 @@
+"""Decide what a sync takes and what it may delete. There is no I/O in here."""
+
+from __future__ import annotations
+
+import fnmatch
+import logging
+import os
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from typing import NamedTuple
+
+from salt.exceptions import SaltException
+
+from ._saltutil_core_types import Opts
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".py", ".pyx", ".so", ".zip")
+_OWN_FILES = ("_modules/saltutil.py", "_modules/_saltutil_*.py", "_states/saltutil_refresh.py")
+
+
+class BadRule(SaltException):  # type: ignore[misc]
+    """A whitelist or blacklist entry is not a list."""
+
+
+class Rules(NamedTuple):
+    """The whitelist and the blacklist of one module type."""
+
+    form: str
+    whitelist: Container[str] | None
+    blacklist: Container[str]
+
+    def selects(self, path: str) -> bool:
+        """Tell whether the sync takes a file, given its path on the file server."""
+        relative = path.removeprefix(f"_{self.form}/")
+        if relative == path or not path.endswith(SUFFIXES):
+            return False
+        name = module_name(relative)
+        if name in self.blacklist:
+            return False
+        if self.whitelist is None or name in self.whitelist:
+            return True
+        # Naming saltutil is enough: the names of its helpers change from release to release.
+        return self.form == "modules" and is_own(path) and "saltutil" in self.whitelist
+
+
+def read_rules(opts: Opts, form: str, whitelist: object, blacklist: object) -> Rules:
+    """Take each list from the call if it gives one, and else from the configuration."""
+    return Rules(
+        form,
+        _names(opts, form, "extmod_whitelist", whitelist),
+        _names(opts, form, "extmod_blacklist", blacklist) or (),
+    )
+
+
+def environments(saltenv: object) -> list[str]:
+    if saltenv is None:
+        return ["base"]
+    if isinstance(saltenv, Iterable) and not isinstance(saltenv, str):
+        names = [str(name) for name in saltenv]
+    else:
+        names = str(saltenv).split(",")
+    # A trailing comma gives an empty name, and so do some master_tops.
+    return [name for name in names if name] or names
+
+
+def deletable(
+    rules: Rules, present: Collection[str], wanted: Container[str], served: Callable[[str], bool]
+) -> list[str]:
+    """Choose, among the files that are *present*, those that may be deleted.
+
+    Our own files stay for as long as any environment serves them and no blacklist names them.
+    """
+    prefix = f"_{rules.form}/"
+
+    def spared(name: str) -> bool:
+        if not is_own(prefix + name) or module_name(name) in rules.blacklist:
+            return False
+        # A saltutil.py that is not updated needs its helpers, even those that its successor lacks.
+        stays = name != "saltutil.py" and "saltutil.py" in present and "saltutil.py" not in wanted
+        return (stays and spared("saltutil.py")) or served(prefix + name)
+
+    sources = {source_of(name) for name in present}
+    kept = {name for name in sources if name in wanted or spared(name)}
+    return [name for name in present if source_of(name) not in kept]
+
+
+def loaded_as(relative: str) -> str | None:
+    """Name the module that Salt's loader makes of a file. Helpers and package data are none."""
+    first, *rest = relative.split("/")
+    if first.startswith(("_", ".")) or not relative.endswith(SUFFIXES):
+        return None
+    if not rest:
+        return first.partition(".")[0] if relative.endswith(".so") else module_name(first)
+    return first if len(rest) == 1 and module_name(rest[0]) == "__init__" else None
+
+
+def module_name(relative: str) -> str:
+    return os.path.splitext(relative)[0].replace("/", ".")
+
+
+def source_of(relative: str) -> str:
+    """Return the source that a bytecode file belongs to; any other file is its own."""
+    *parents, name = relative.split("/")
+    if parents[-1:] == ["__pycache__"] and ".pyc" in name:
+        return "/".join([*parents[:-1], name.partition(".pyc")[0].split(".cpython")[0] + ".py"])
+    return relative
+
+
+def is_own(path: str) -> bool:
+    return any(fnmatch.fnmatchcase(path, pattern) for pattern in _OWN_FILES)
+
+
+def _names(opts: Opts, form: str, option: str, given: object) -> Container[str] | None:
+    rule = opts[option] if given is None else given
+    if isinstance(given, str):
+        return given.split(",")
+    if isinstance(rule, Mapping):
+        if option == "extmod_blacklist" and rule.get(form) is None:  # The key has no entries.
+            return None
+        if form in rule and not isinstance(rule[form], Iterable):
+            raise BadRule(f"{option}:{form} must be a list of module names")
+        return rule.get(form)
+    if rule:
+        log.error("Ignoring %s, which must be a string or a dictionary", option)
+    return None

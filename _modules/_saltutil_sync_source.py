@@ -1,0 +1,166 @@
+"""The file server as one sync sees it: one client, one listing per environment, checked answers."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import salt.fileclient
+import salt.utils.url
+from salt.exceptions import SaltException
+from salt.utils.stringutils import to_bytes, to_str
+
+from . import _saltutil_sync_files as files
+from ._saltutil_core_types import Opts
+from ._saltutil_salt_channel import confirms_absence, send_all
+from ._saltutil_salt_top import SERVER_ERROR
+
+# gitfs fails a request when another worker makes one of its two cache folders at the same moment.
+_ATTEMPTS = 3
+
+
+class SyncError(SaltException):  # type: ignore[misc]
+    """The sync cannot go on."""
+
+
+class Version(NamedTuple):
+    """A file as one environment serves it."""
+
+    path: str
+    saltenv: str
+    hash_type: str
+    digest: str
+
+
+def source_name(opts: Opts) -> str:
+    return "the local file server" if opts["file_client"] == "local" else f"master {opts['master']}"
+
+
+def sees_file_server(opts: Opts) -> bool:
+    """Tell whether a missing file means that it was retired, and not that we are looking amiss."""
+    if opts["file_client"] != "local":
+        return True
+    # A salt-ssh target has the modules that were shipped to it, and no way to ask for them.
+    if os.path.basename(os.path.normpath(opts["root_dir"])) == "running_data":
+        return False
+    roots = [root for folders in opts["file_roots"].values() for root in folders]
+    only_roots = list(opts["fileserver_backend"]) == ["roots"]
+    return not only_roots or any("__env__" in root or os.path.isdir(root) for root in roots)
+
+
+class Source:
+    def __init__(self, opts: Opts) -> None:
+        self._opts = opts
+        self._client: salt.fileclient.Client | None = None
+        self._listings: dict[str, list[str]] = {}
+        self._environments: list[str] | None = None
+
+    @property
+    def client(self) -> salt.fileclient.Client:
+        if self._client is None:
+            self._client = salt.fileclient.get_file_client(self._opts)
+        return self._client
+
+    def close(self) -> None:
+        client, self._client = self._client, None
+        if client is not None:
+            client.destroy()
+
+    def forget_listings(self) -> None:
+        self._listings.clear()
+
+    def clear_own_list_cache(self) -> None:
+        """Clear the file list cache of a masterless minion. No minion can clear a master's."""
+        if self._opts["file_client"] == "local":
+            self.client.channel.send({"cmd": "clear_file_list_cache", "saltenv": None})
+
+    def listing(self, saltenv: str) -> list[str]:
+        """List the files of an environment whose path starts with an underscore."""
+        if saltenv not in self._listings:
+            listing = _expect_list(self.client.file_list(saltenv, prefix="_"))
+            if any(".." in path.replace("\\", "/").split("/") for path in listing):
+                raise SyncError(f"saltenv '{saltenv}' lists a path that leaves its root")
+            self._listings[saltenv] = listing
+        return self._listings[saltenv]
+
+    def environments(self) -> list[str]:
+        if self._environments is None:
+            self._environments = sorted(_expect_list(self.client.envs()))
+        return self._environments
+
+    def has_environment(self, saltenv: str) -> bool:
+        if self.listing(saltenv):
+            return True
+        # The master does not name the environments of __env__, nor the commits that gitfs serves.
+        return saltenv in self.environments() or bool(_expect_list(self.client.file_list(saltenv)))
+
+    def serves_anywhere(self, path: str) -> bool:
+        # With __env__ in file_roots the master cannot name its environments, but the cache can.
+        cache = os.path.join(self._opts["cachedir"], "files")
+        cached = os.listdir(cache) if os.path.isdir(cache) else []
+        likely = [env for env in cached if os.path.exists(os.path.join(cache, env, path))]
+        return any(path in self.listing(env) for env in [*self._listings, "base", *likely]) or any(
+            path in self.listing(env) for env in self.environments()
+        )
+
+    def versions(self, saltenv: str, paths: list[str]) -> dict[str, Version | None]:
+        """Return the version of each listed path, or None where the server fails.
+
+        A listing can be 20 s old, and can hold files that the server is told to ignore. A path
+        that the server confirms that it does not serve is left out, here and from the listing.
+        """
+        found: dict[str, Version | None] = dict.fromkeys(paths)
+        for _ in range(_ATTEMPTS):
+            paths = [path for path, version in found.items() if version is None]
+            if not paths:
+                break
+            loads = [{"cmd": "_file_hash", "path": path, "saltenv": saltenv} for path in paths]
+            for path, answer in zip(paths, send_all(self.client, loads), strict=True):
+                if isinstance(answer, Mapping) and answer.get("hsum"):
+                    # A local gitfs gives the hash as bytes.
+                    digest = to_str(answer["hsum"])
+                    found[path] = Version(path, saltenv, answer["hash_type"], digest)
+                elif confirms_absence(self.client, path, saltenv):
+                    del found[path]
+                    self._listings[saltenv].remove(path)
+        return found
+
+    def fetch(self, version: Version) -> files.Copy | None:
+        """Return the file's copy in the minion's file cache, or None if it does not arrive intact.
+
+        The hash is compared with this environment's own copy, never with the synced file: the
+        environments of ``__env__`` share one hash cache, so a hash may be another one's.
+        """
+        path = os.path.join(self._opts["cachedir"], "files", version.saltenv, version.path)
+        if files.digest(path, version.hash_type) == version.digest:
+            return files.Copy(path, version.hash_type, version.digest)
+        for _ in range(_ATTEMPTS):
+            path = self.client.cache_file(salt.utils.url.create(version.path), version.saltenv)
+            digest = files.digest(path, version.hash_type) if path else None
+            # If it differs, either it was cut short, which Salt's client does not report, or the
+            # hash is wrong. A second read that is seen to reach the end tells which.
+            if digest and (digest == version.digest or digest == self._served_digest(version)):
+                return files.Copy(path, version.hash_type, digest)
+        return None
+
+    def _served_digest(self, version: Version) -> str | None:
+        load = {"cmd": "_serve_file", "path": version.path, "saltenv": version.saltenv}
+        digest, size = hashlib.new(version.hash_type), 0
+        while True:
+            chunk = self.client.channel.send({**load, "loc": size})
+            if not isinstance(chunk, Mapping) or not chunk.get("dest"):
+                return None
+            if not chunk["data"]:
+                return digest.hexdigest()
+            data = to_bytes(chunk["data"], "utf-8")
+            digest.update(data)
+            size += len(data)
+
+
+def _expect_list(answer: object) -> list[str]:
+    # After an exception, the master answers with an empty string.
+    if not isinstance(answer, list):
+        raise SyncError(SERVER_ERROR)
+    return answer

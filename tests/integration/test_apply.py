@@ -1,0 +1,65 @@
+"""One highstate sets a role and applies it."""
+
+import pytest
+
+from tests.lab.manual import example
+from tests.lab.states import edit, run
+
+TOP = "base: {'*': [role], 'G@role:web': [web]}"
+
+
+def by_tag(result):
+    """Key the states by the id that Salt's output shows."""
+    return {tag.split("_|-")[1]: state for tag, state in result.items()}
+
+
+def test_one_highstate_is_enough(resync, master, minion, tmp_path):
+    out = tmp_path / "out"
+    master.write("app.sls", "greeting: hello {{ grains.get('role') }}", tree="pillar")
+    master.write("top.sls", TOP)
+    master.write("role.sls", example("apply"))
+    master.deploy("web.sls", {"site": edit(out, "{{ pillar.greeting }} {{ pillar.cli }}")})
+    minion.call("saltutil.refresh_pillar", wait=True)
+
+    dry = by_tag(minion.call("state.apply", test=True, pillar={"cli": "one-off"}))
+    assert (dry["role"]["result"], dry["again"]["result"]) == (None, None)
+    assert minion.call("probe.grain", "role") is None
+
+    first = by_tag(minion.call("state.apply", pillar={"cli": "one-off"}))
+    assert out.read_text() == "hello web one-off\n"
+    assert set(first) == {"role", "again", "again: role", "site"}
+    assert first["role"]["changes"] and first["site"]["changes"]
+    assert first["again"]["changes"]["states"] == ["site"]
+    second = minion.call("state.apply", pillar={"cli": "one-off"})
+    assert not any(state["changes"] for state in second.values())
+
+
+def test_it_keeps_the_runs_environments_and_never_recurses(resync, master, minion):
+    master.write("top.sls", {"prod": {"*": ["app"]}}, tree="pillar", env="prod")
+    master.write("app.sls", {"where": "prod"}, tree="pillar", env="prod")
+    master.write("_modules/tool.py", "def says(): return __pillar__['where']", env="prod")
+    again = {"saltutil.apply": [{"mods": ["outer", "inner"]}, {"expect": "modules.tool"}]}
+    master.write("outer.sls", {"again": again}, env="prod")
+    inner = {"use": run("tool.says"), "excluded": {"test.fail_without_changes": []}}
+    master.deploy("inner.sls", inner, env="prod")
+    kwargs = {"saltenv": "prod", "pillarenv": "prod", "exclude": [{"id": "excluded"}]}
+    result = by_tag(minion.call("state.apply", "outer", **kwargs))
+    assert set(result) == {"again", "use"}
+    assert result["use"]["changes"] == {"tool.says": "prod"}
+
+
+@pytest.mark.one_line(3007)
+def test_it_fails_with_the_second_render_or_an_inner_state(master, minion):
+    master.deploy("outer.sls", {"again": {"saltutil.apply": [{"mods": "inner"}]}})
+
+    def outcome(inner):
+        master.deploy("inner.sls", inner)
+        result = minion.begin("state.apply", "outer").result()
+        assert not result.ok
+        return by_tag(result.value)
+
+    assert "'nope' is undefined" in outcome("{{ nope }}")["again"]["comment"]
+    result = outcome({"doomed": {"test.fail_with_changes": []}})
+    assert (result["again"]["result"], result["doomed"]["result"]) == (False, False)
+    assert "these failed: doomed" in result["again"]["comment"]
+    assert "runs only as a state" in minion.fail("saltutil.rerun")

@@ -1,0 +1,123 @@
+"""The decisions that are kept apart from I/O."""
+
+import itertools
+from unittest import mock
+
+import pytest
+from salt.exceptions import SaltInvocationError
+
+from _modules import _saltutil_core_expect as expect
+from _modules import _saltutil_job_masters as masters
+from _modules._saltutil_salt_grains import Breakage, harmful
+from _modules._saltutil_sync_rules import Rules, deletable, loaded_as
+
+OWN = ["saltutil.py", "_saltutil_old.py"]
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "modules.fresh",
+        "utils.kit.helper",
+        "I@db:host:*",
+        "G@role:web and I@tier:prod",
+        "( G@a:b or P@c:d.* ) not I|@a:b|c",
+        "web* and G@role:web",
+    ],
+)
+def test_good_conditions(condition):
+    assert expect.parse(f" {condition}\n") == expect.parse([condition]) == [condition]
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        *((value, "a condition or a list") for value in ([], True, 5, {"I@a": "b"}, [None])),
+        *((value, "is incomplete") for value in ("", "I@a:b and", "( I@a:b", "not")),
+        *((value, "out of place") for value in ("and I@a:b", "I@a:b I@c:d", "I@a:b )", "( )")),
+        *((value, "no matcher such as") for value in ("fresh", "module.fresh")),
+        *((value, "is not a matcher") for value in ("X@a:b", "(I@a:b", "modules.a,modules.b")),
+        *((value, "needs a key and a value") for value in ("I@db", "G@role:", "I@:b")),
+        ("modules.a and I@a:b", "an item of its own"),
+        ("J@a:[", "is no regular expression"),
+    ],
+)
+def test_malformed_conditions_name_the_cause(value, cause):
+    with pytest.raises(SaltInvocationError, match=f"^expect must be.*{cause}"):
+        expect.parse(value)
+
+
+def test_the_third_attempt_comes_after_six_seconds_and_one_after_the_list_cache():
+    starts = list(itertools.accumulate(itertools.islice(expect.pauses(), 5)))
+    assert starts[1] >= 6 and 20 < starts[-1] < 25
+
+
+def answer(name, outcome):
+    return {"name": name, "outcome": outcome, "cause": f"it is {outcome}"}
+
+
+@pytest.mark.parametrize(
+    ("origin", "outcomes", "satisfied", "failure"),
+    [
+        ("a", {0: "fresh"}, True, None),
+        ("a", {1: "fresh"}, False, None),
+        ("a", {0: "unreachable"}, False, "master a: it is unreachable"),
+        ("a", {0: "fresh", 1: "failed"}, True, "master b: it is failed"),
+        (None, {0: "unreachable"}, False, None),
+        (None, {0: "unreachable", 1: "fresh"}, True, None),
+    ],
+)
+def test_which_masters_count(origin, outcomes, satisfied, failure):
+    needed = masters.needed([{"name": "a"}, {"name": "b"}], origin)
+    answers = {index: answer("ab"[index], outcome) for index, outcome in outcomes.items()}
+    assert masters.is_satisfied(answers, needed) is satisfied
+    assert masters.failure(answers, needed) == failure
+
+
+def test_a_master_that_showed_life_is_never_skipped():
+    assert masters.reason_to_skip({"suspect": True}, seen_alive=True, time_is_up=True) is None
+    assert masters.reason_to_skip({"suspect": False}, seen_alive=False, time_is_up=False) is None
+    assert masters.reason_to_skip({"suspect": True}, seen_alive=False, time_is_up=False)
+
+
+def test_other_peoples_files_go_with_their_bytecode_and_cost_no_request():
+    served = mock.Mock()
+    present = ["a.py", "b.py", "__pycache__/a.cpython-311.pyc", "__pycache__/b.cpython-311.pyc"]
+    assert deletable(Rules("modules", None, ()), present, {"a.py"}, served) == present[1::2]
+    served.assert_not_called()
+
+
+@pytest.mark.parametrize(
+    ("wanted", "blacklist", "served", "deleted"),
+    [
+        ([], [], ["saltutil.py"], []),
+        (["saltutil.py"], [], ["saltutil.py"], ["_saltutil_old.py"]),
+        ([], [], [], OWN),
+        ([], ["saltutil", "_saltutil_old"], OWN, OWN),
+    ],
+    ids=["another-environment", "upgrade", "uninstall", "blacklist"],
+)
+def test_when_our_own_files_go(wanted, blacklist, served, deleted):
+    serves = mock.Mock(side_effect=lambda path: path.removeprefix("_modules/") in served)
+    assert deletable(Rules("modules", None, blacklist), OWN, wanted, serves) == deleted
+
+
+def test_what_salt_loads():
+    files = ["a.py", "a.abi3.so", "a/__init__.py", "a/b.py", "a/b/__init__.py", "_a.py", ".#a.py"]
+    assert [*map(loaded_as, files)] == ["a", "a", "a", None, None, None, None]
+
+
+@pytest.mark.parametrize(
+    ("raised", "known", "lost", "force", "fails"),
+    [
+        (False, {}, set(), True, False),
+        (False, {"m": ["rack"]}, set(), False, True),
+        (False, {}, {"rack"}, False, True),
+        (False, {"other": ["rack"]}, {"rack"}, False, False),
+        (False, {"m": []}, {"rack"}, True, False),
+        (True, {}, set(), False, False),
+        (True, {}, set(), True, True),
+    ],
+)
+def test_which_broken_grains_fail_a_refresh(raised, known, lost, force, fails):
+    assert harmful([Breakage("m", "broken", raised)], {}, known, lost, force) == ["broken"] * fails
