@@ -41,7 +41,7 @@ def apply(
         saltenv=saltenv,
         pillarenv=run.opts.get("pillarenv"),
         pillar=run.override,
-        test=bool(opts["test"]),
+        test=opts["test"],
         concurrent=True,
         queue=False,
     )

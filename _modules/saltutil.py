@@ -169,7 +169,9 @@ def pending(
     return _dispatch(_own_opts(), function, given, arguments)
 
 
-def rerun(mods: object = None, timeout: object = None, expect: object = None) -> object:
+def rerun(
+    mods: object = None, timeout: object = None, expect: object = None, test: bool = False
+) -> object:
     """
     Do the work of the ``saltutil.apply`` state, and only from within a state run: make code,
     grains and pillar live, then render and run the highstate or ``mods`` anew. Returns the
@@ -182,6 +184,8 @@ def rerun(mods: object = None, timeout: object = None, expect: object = None) ->
         salt '*' state.single saltutil.apply name=again
     """
     opts = _own_opts()
+    # In the dry run of a prereq, only the calling state knows that it is one.
+    opts["test"] = bool(test or opts["test"])
 
     def sync_all(saltenv: object) -> object:
         given = {"wait": True, "timeout": timeout, "expect": expect, "details": True}

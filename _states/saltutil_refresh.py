@@ -106,7 +106,7 @@ def apply(
     # These are read first, because the inner run uses this module's globals too.
     own_id, taken = __low__["__id__"], {_key(low) for low in __lowstate__}
     try:
-        answer = __salt__["saltutil.rerun"](mods=mods, timeout=timeout, expect=expect)
+        answer = __salt__["saltutil.rerun"](mods, timeout, expect, test=__opts__["test"])
     except SaltException as exc:
         return _result(name, False, f"Could not apply the states anew: {exc}")
     if answer is None:

@@ -14,7 +14,7 @@ import time
 import salt.version
 
 from tests.lab import SALT_LINE, Lab, own_files, until
-from tests.lab.fleet import Fleet
+from tests.lab.states import only
 
 MODULE = "def number():\n    return {}\n" + "# padding\n" * 200
 LOAD_TIME = """
@@ -52,7 +52,7 @@ def row(work, stock, ours, target, note=""):
 
 class Side:
     def __init__(self, lab, ours):
-        self.master = lab.master(relay=False, worker_threads=8, fileserver_list_cache_time=20)
+        self.master = lab.master(relay=False, worker_threads=8)
         self.reads = lab.root / f"reads-{ours}"
         self.master.write("top.sls", {"base": {"*": ["nothing"]}})
         self.master.write("_modules/load_time.py", LOAD_TIME)
@@ -74,7 +74,7 @@ class Side:
             path = self.master.path(f"files/{number // 100}/{number}.conf")
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
-        self.master.command("salt_run", "fileserver.clear_file_list_cache").value()
+        self.master.clear_list_cache()
         self.minion.call("saltutil.sync_all", refresh=False)
         self.minion.call("saltutil.refresh_modules", **{"async": False})
         self.minion.call("saltutil.refresh_pillar", wait=True)
@@ -171,44 +171,69 @@ def leaks(sides, _):
     row("daemon descriptors", *(f"{a[1]} -> {b[1]}" for a, b in results), "flat")
 
 
-def push_to_live():
-    with Lab(lean=False) as lab:
-        fleet = Fleet(lab, "fleet", worker_threads=5)
-        for count in (1, 4, 16):
-            fleet.grow(count - len(fleet.minions), pillarenv="base")
-            seconds, compiles = [], []
-            for number in range(3):
-                name = f"release{count}_{number}"
-                fleet.release(name)
-                before, result = fleet.master.compiles(), fleet.roll_out().result()
-                assert result.ok, result.value
-                seconds.append(result.seconds)
-                compiles.append(fleet.master.compiles() - before)
-                assert all(each.call(f"{name}.says")[0] == name for each in fleet.minions)
-            took, note = statistics.median(seconds), f"compiles {statistics.median(compiles)}"
-            row(f"push to live, {count} minions", "", f"{took:.1f} s", "", note)
+def states(sides, rounds):
+    ours = sides[1]
+    ours.master.deploy("refresh.sls", {"refresh": {"saltutil.refresh_pillar": []}})
+    counter = ours.master.write("counter", "0")
+    ours.master.write("app.sls", SLOW_PILLAR.format(str(counter)), tree="pillar")
+    samples = [
+        (
+            ours.minion.begin("saltutil.refresh_pillar", wait=True).result().seconds,
+            only(ours.minion.call("state.apply", "refresh"))["duration"] / 1000,
+        )
+        for _ in range(rounds // 2 or 1)
+    ]
+    lone, state = map(statistics.median, zip(*samples, strict=True))
+    note = f"ratio {state / lone:.2f}; lone call {lone:.2f} s"
+    row("the refresh state, 2 s pillar", "", f"{state:.2f} s", "<= 1.25 of a lone call", note)
+
+    def set_grain(side, value):
+        side.master.deploy("grain.sls", {"rack": {"grains.present": [{"value": value}]}})
+        took = only(side.minion.call("state.apply", "grain"))["duration"]
+        time.sleep(1)  # for stock's refresh to end
+        return took
+
+    for side in sides:
+        side.master.pillar(value=0, saltutil={"wait": True})
+    samples = [[set_grain(side, f"r{number}") for side in sides] for number in range(rounds)]
+    cells = (f"{statistics.median(side):.0f} ms" for side in zip(*samples, strict=True))
+    row("grains.present with saltutil.wait", *cells, "")
+    for side in sides:
+        side.master.pillar(value=0)
+        side.minion.call("saltutil.refresh_pillar", wait=True)
+
+
+def large_files(sides, _):
+    for megabytes in (50, 500):
+        cells = []
+        for side in sides:
+            path = side.master.deploy("_modules/large.zip", "")
+            with path.open("wb") as file:
+                file.writelines(os.urandom(1 << 20) for _ in range(megabytes))
+            cells.append(f"{side.minion.call('witness.peak_memory'):.0f} MB")
+            assert (side.minion.extmods / "modules/large.zip").stat().st_size == megabytes << 20
+            path.unlink()
+            side.modules(50)
+        row(f"peak memory of the job, a {megabytes} MB zip", *cells, "<= stock + 10 MB")
 
 
 def main():
-    paired = {part.__name__: part for part in (speed, burst, leaks, scale)}
+    known = {part.__name__: part for part in (speed, states, burst, large_files, leaks, scale)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--only", action="append", choices=[*paired, "fleet"])
+    parser.add_argument("--only", action="append", choices=known)
     options = parser.parse_args()
-    parts = options.only or [*paired, "fleet"]
+    parts = options.only or known
     print(
         f"Salt {salt.version.__version__}, Python {platform.python_version()},",
         os.cpu_count(),
         "cores",
     )
     row("Work", "Stock", "saltutil-wait", "Target")
-    if chosen := [part for name, part in paired.items() if name in parts]:
-        with Lab(lean=False) as lab:
-            sides = [Side(lab, ours) for ours in (False, True)]
-            for part in chosen:
-                part(sides, options.rounds)
-    if "fleet" in parts:
-        push_to_live()
+    with Lab(lean=False) as lab:
+        sides = [Side(lab, ours) for ours in (False, True)]
+        for name in parts:
+            known[name](sides, options.rounds)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Check the promise at volume, with and without the override: ``python -m benchmarks.soak``.
 
 Concurrent callers raise a counter in pillar and make waiting calls, among stock-style refreshes,
-random pillar delays and master restarts. After a success, the daemon must never hold a value older
-than the one written before that call began; and no call may outlive its timeout by over a second.
+random pillar delays, broken pillars, broken grains and master restarts. After a success, the daemon
+must never hold a value older than the one written before that call began. No call may leave it with
+a broken pillar or without a grain, or outlive its timeout by over a second. No module may be lost.
 """
 
 import argparse
@@ -28,13 +29,16 @@ def run():
     value = int(open({!r}).read())
     luck = random.Random(value)
     time.sleep(luck.choices([0, 0.3, 1.5, 6], [60, 30, 8, 2])[0] * luck.uniform(0.8, 1.2))
+    if value % 100 in range(30, 35):
+        raise ValueError("a broken pillar")
     return {{"counter": value}}
 """
+BROKEN_GRAINS = range(80, 85)
 
 
 class Soak:
     def __init__(self, lab, ours, total):
-        self.folder, self.total = lab.root, total
+        self.folder, self.ours, self.total = lab.root, ours, total
         self.give_up = time.monotonic() + MAX_SECONDS
         self.counter, self.turn = itertools.count(1), threading.Lock()
         write(lab.root / "counter", "0")
@@ -43,6 +47,7 @@ class Soak:
         witness = pathlib.Path(__file__).with_name("soak_witness.py").read_text()
         for kind in ("executors", "beacons"):
             write(lab.root / "code" / kind / "witness.py", witness)
+        self.master.write("_modules/canary.py", "")
         if ours:
             self.master.serve(own_files())
         self.minion = lab.minion(
@@ -51,9 +56,13 @@ class Soak:
             module_dirs=[str(lab.root / "code")],
             module_executors=["witness"],
             beacons={"witness": [{"interval": 1}]},
-        ).start()
-        self.minion.call("saltutil.sync_all")
+            # Or the refreshes that do not wait would take the broken data, as stock's do.
+            saltutil={"keep_last_good": True},
+        )
+        write(self.minion.conf / "grains", "colour: teal")
+        self.minion.start().deliver()
         until(lambda: self.read("held"), "the witness")
+        self.began = time.time()
 
     def read(self, name):
         return [json.loads(line) for line in self.text(name).split("\n")[:-1]]
@@ -67,10 +76,19 @@ class Soak:
             timeout = luck.choice([2, 10, 10, 20])
             try:
                 with self.turn:
-                    write(self.folder / "counter", str(next(self.counter)))
+                    value = next(self.counter)
+                    write(self.folder / "counter", str(value))
+                    broken = value % 100 in BROKEN_GRAINS
+                    write(self.minion.conf / "grains", "colour: " + "[" * broken + "teal")
                     if luck.random() < 0.2:
                         self.minion.begin("event.fire", {}, "pillar_refresh")
-                    job = self.minion.begin("saltutil.refresh_pillar", wait=True, timeout=timeout)
+                    function = "saltutil.refresh_pillar"
+                    if luck.random() < 0.1:
+                        if self.ours:
+                            function = "saltutil.sync_all"
+                        else:  # stock's cannot wait
+                            self.minion.begin("saltutil.sync_all")
+                    job = self.minion.begin(function, wait=True, timeout=timeout)
             except SaltClientError as exc:
                 print(f"  a publish failed: {exc}", file=sys.stderr)
                 continue
@@ -97,17 +115,35 @@ class Soak:
             for caller in callers:
                 caller.result()
         time.sleep(10)  # for any late refresh to land
-        return self.read("calls")[: self.total], self.read("held")
+        return self.read("calls")[: self.total], [
+            span for span in self.read("held") if span["since"] > self.began
+        ]
 
 
 def judge(calls, held):
-    """Return the counts of successes, of successes that were stale or undone, and of overruns."""
-    successes = [call for call in calls if call["ok"]]
-    broken = sum(
-        any(span["until"] > call["end"] and span["value"] < call["floor"] for span in held)
-        for call in successes
-    )
-    return len(successes), broken, sum(c["end"] - c["start"] > c["timeout"] + 1 for c in calls)
+    """Return the counts that describe the run, and those that must be zero."""
+
+    def stale(call):
+        return any(span["until"] > call["end"] and span["value"] < call["floor"] for span in held)
+
+    def damaged(call):
+        during = (s for s in held if s["until"] > call["start"] and s["since"] < call["end"])
+        return not all(span["whole"] for span in during)
+
+    successes, failures = ([call for call in calls if call["ok"] is ok] for ok in (True, False))
+    counts = {
+        "calls": len(calls),
+        "succeeded": len(successes),
+        "timed out": sum(call["end"] - call["start"] >= call["timeout"] for call in failures),
+    }
+    faults = {
+        "successes that were stale or undone": sum(map(stale, successes)),
+        "successes while the minion held broken data": sum(map(damaged, successes)),
+        "failures while the minion held broken data": sum(map(damaged, failures)),
+        "overruns": sum(call["end"] - call["start"] > call["timeout"] + 1 for call in calls),
+        "modules lost": sum(a["module"] > b["module"] for a, b in itertools.pairwise(held)),
+    }
+    return counts, faults
 
 
 def main():
@@ -119,14 +155,12 @@ def main():
     for side in [options.only] if options.only else ["ours", "stock"]:
         with Lab(lean=False) as lab:
             calls, held = Soak(lab, side == "ours", options.calls).run()
-        successes, broken, overruns = judge(calls, held)
-        print(
-            f"Salt {salt.version.__version__}, {side}: {len(calls)} calls, {successes} succeeded, "
-            f"{broken} of those were stale or undone, {overruns} outlived the timeout",
-            flush=True,
-        )
+        counts, faults = judge(calls, held)
+        print(f"Salt {salt.version.__version__}, {side}")
+        for name, count in {**counts, **faults}.items():
+            print(f"{count:6} {name}", flush=True)
         if side == "ours":
-            kept = len(calls) == options.calls and successes > 0 and not broken and not overruns
+            kept = len(calls) == options.calls and counts["succeeded"] and not any(faults.values())
     return 0 if kept else 1
 
 

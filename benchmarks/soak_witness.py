@@ -37,7 +37,7 @@ def validate(config):
 
 
 def beacon(config):
-    """Start, once, a thread in the daemon that notes until when it held each value."""
+    """Start, once, a thread in the daemon that notes what it held, and when."""
     if not any(thread.name == "witness" for thread in threading.enumerate()):
         (minion,) = (each for each in gc.get_objects() if type(each) is salt.minion.Minion)
         threading.Thread(target=_watch, args=[minion], name="witness", daemon=True).start()
@@ -45,12 +45,15 @@ def beacon(config):
 
 
 def _watch(minion):
-    held, seen, noted = None, 0, 0
+    module = pathlib.Path(minion.opts["extension_modules"], "modules", "canary.py")
+    held, since, seen = None, time.time(), 0
     while True:
-        now = time.time()
-        value = minion.opts["pillar"].get("counter", -1)
-        if held is not None and (value != held or now - noted > 1):
-            _note(minion.opts["soak"], "held", value=held, until=seen)
-            noted = now
-        held, seen = value, now
+        now, pillar, grains = time.time(), minion.opts["pillar"], minion.opts["grains"]
+        # Salt empties the grains for as long as it reads them, and runs nothing else meanwhile.
+        whole = "_errors" not in pillar and ("colour" in grains or "id" not in grains)
+        state = {"value": pillar.get("counter", -1), "whole": whole, "module": module.exists()}
+        if held is not None and (state != held or now - since > 1):
+            _note(minion.opts["soak"], "held", **held, since=since, until=seen)
+            since = now
+        held, seen = state, now
         time.sleep(0.002)

@@ -68,7 +68,6 @@ class Site:
             "ret_port": ret_port,
             "auto_accept": True,
             "worker_threads": 8,
-            "fileserver_list_cache_time": 0,
             "file_roots": {"base": [str(self.root / "states")]},
             "pillar_roots": {"base": [str(self.root / "pillar")]},
         }
@@ -110,8 +109,22 @@ class Site:
         self.write("pillar/app.sls", "release: one")
         self.salt("saltutil.refresh_pillar", "wait=True")
 
-    def run_cases(self):
+    def install(self):
+        """Deliver the modules in the state tree, as the README says."""
+        clear = self.command("salt_run", "fileserver.clear_file_list_cache")
+        subprocess.run(clear, check=True, capture_output=True)
         self.salt("saltutil.sync_modules")
+
+    def add_module(self, name, *args):
+        """Add a module just after a sync, while the master still has its list of files cached."""
+        self.install()
+        self.write(f"states/_modules/{name}.py", "def says(): return 'hello'")
+        code, _ = self.salt("saltutil.sync_all", *args)
+        answer = self.salt(f"{name}.says")[1]
+        return [" ".join(["sync_all", *args]), f"exit code: {code}", f"next job gets: {answer}"]
+
+    def run_cases(self):
+        self.install()
         for _, pillar, args in CASES:
             self.reset()
             self.write("pillar/app.sls", pillar)
@@ -152,16 +165,16 @@ def main():
             print(f"Starting a master and a minion in {root} ...", flush=True)
             site.start()
             print("Changing the pillar from 'one' to 'two' with stock Salt ...", flush=True)
-            stock = list(site.run_cases())
+            stock = [*site.run_cases(), site.add_module("first")]
             print("And again with saltutil-wait ...", flush=True)
             shutil.copytree(REPO / "_modules", root / "states/_modules", dirs_exist_ok=True)
-            ours = list(site.run_cases())
+            ours = [*site.run_cases(), site.add_module("second", "expect=modules.second")]
         finally:
-            signal.signal(
-                signal.SIGINT, signal.SIG_IGN
-            )  # a second Ctrl-C must not stop the cleanup
+            # A second Ctrl-C must not stop the cleanup.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
     titles = [f"{title}: saltutil.refresh_pillar {' '.join(args)}" for title, _, args in CASES]
-    for row in zip([*titles, "Edit, refresh and use in one state run"], stock, ours, strict=True):
+    titles += ["Edit, refresh and use in one state run", "Add a module, sync and use it"]
+    for row in zip(titles, stock, ours, strict=True):
         show(*row)
 
 

@@ -51,7 +51,8 @@ def test_a_file_client_that_has_changed(functions, monkeypatch):
 
 
 def test_a_refresh_that_fires_nothing_is_no_success(functions, monkeypatch):
-    monkeypatch.setattr(salt.modules.saltutil, "refresh_grains", lambda **kwargs: True)
+    silent = (lambda **kwargs: True).__code__
+    monkeypatch.setattr(salt.modules.saltutil.refresh_grains, "__code__", silent)
     with pytest.raises(CommandExecutionError, match="assumes that stock saltutil fires"):
         functions["saltutil.refresh_grains"](wait=True)
 

@@ -63,3 +63,16 @@ def test_it_fails_with_the_second_render_or_an_inner_state(master, minion):
     assert (result["again"]["result"], result["doomed"]["result"]) == (False, False)
     assert "these failed: doomed" in result["again"]["comment"]
     assert "runs only as a state" in minion.fail("saltutil.rerun")
+
+
+@pytest.mark.one_line(3006)
+def test_a_prereq_only_tries_it(master, minion, tmp_path):
+    log = tmp_path / "log"
+    outer = {
+        "first": {"cmd.run": [{"name": f"echo first >> {log}"}, {"prereq": ["again"]}]},
+        "again": {"saltutil.apply": [{"mods": "inner"}]},
+    }
+    master.write("outer.sls", outer)
+    master.deploy("inner.sls", {"inner": {"cmd.run": [{"name": f"echo inner >> {log}"}]}})
+    minion.call("state.apply", "outer")
+    assert log.read_text().split() == ["first", "inner"]

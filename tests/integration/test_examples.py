@@ -107,6 +107,7 @@ def test_the_demo(demo):
     assert "returns: True | returns: ERROR: master 127.0.0.1: the pillar" in out
     assert out.count("exit code: 0 | exit code: 1") == 2
     assert "the next state writes: one | the next state writes: two" in out
+    assert "next job gets: 'first.says' is | next job gets: hello" in out
 
 
 def test_ctrl_c_leaves_nothing_of_the_demo(demo):

@@ -240,6 +240,25 @@ def test_proxy_minion(lab, route, master, own, tmp_path):
     keeps_the_promise(master, proxy, tmp_path)
 
 
+@pytest.mark.one_line(3007)
+def test_a_proxy_whose_own_grains_break_keeps_them(lab, route, master, own, tmp_path):
+    module = f"""
+        __proxyenabled__ = ["flaky"]
+        def init(opts): return True
+        def initialized(): return True
+        def shutdown(opts): pass
+        def grains(): return {{"model": open({str(tmp_path / "model")!r}).read()}}
+        """
+    write(tmp_path / "proxy/flaky.py", module)
+    model = write(tmp_path / "model", "x1")
+    config = {"proxy": {"proxytype": "flaky"}, "module_dirs": [str(tmp_path)]}
+    proxy = started_proxy(lab, route, "flaky", master, **config)
+    proxy.call("saltutil.refresh_grains")
+    model.unlink()
+    assert "the proxy's grains function raised" in proxy.fail("saltutil.refresh_grains")
+    assert proxy.call("probe.grain", "model") == "x1"
+
+
 @pytest.mark.parametrize(
     "jobs", ["threads", pytest.param("forks", marks=pytest.mark.one_line(3008))]
 )

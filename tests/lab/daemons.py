@@ -152,6 +152,7 @@ class Job:
             )
         jobs = os.path.join(master.opts["cachedir"], "jobs")
         folder = salt.utils.jid.jid_dir(published["jid"], jobs, master.opts["hash_type"])
+        self.targeted = published["minions"]
         self.jid, self._file = published["jid"], pathlib.Path(folder, minion_id, "return.p")
 
     def done(self):
@@ -417,9 +418,9 @@ class Target:
         return self.begin(fun, *args, **kwargs).error()
 
     def matches(self, tgt_type, tgt):
-        """Tell, by a real publish, whether the daemon's own matcher accepts a target."""
+        """Tell, by a real publish, whether the master and the daemon both accept a target."""
         job = Job(self.master, self.id, "test.ping", (), {}, ("compound", f"{tgt_type}@{tgt}"))
-        return job.value()
+        return self.id in job.targeted and job.value()
 
     def waiting(self):
         """Count the requests that the hook holds."""

@@ -5,7 +5,7 @@ import textwrap
 
 from .daemons import REPO
 
-PAGES = [REPO / "README.rst", *sorted(REPO.glob("docs/*.rst"))]
+PAGES = [REPO / "README.rst", REPO / "CONTRIBUTING.rst", *sorted(REPO.glob("docs/*.rst"))]
 _BLOCK = re.compile(
     r"^\.\. code-block:: (?:yaml|jinja)\n(?: +:name: (\S+)\n)?\n((?: .*\n|\n)+)", re.M
 )

@@ -1,0 +1,268 @@
+"""Success means that the change has arrived, past the caches, and that its code loads."""
+
+import pathlib
+import shutil
+import subprocess
+import sysconfig
+
+import pytest
+
+from tests.lab import SALT_LINE, until
+from tests.lab.daemons import write
+from tests.lab.manual import example
+from tests.lab.states import by_id, edit, only, returned, run
+
+EXTENSION = """
+#include <Python.h>
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "native", "%s", -1};
+PyMODINIT_FUNC PyInit_native(void) { return PyModule_Create(&module); }
+"""
+RESOURCE = """
+def discover(opts): return ["box1"]
+def init(opts): pass
+def initialized(): return True
+def ping(): return True
+def grains(): return {"colour": %s}
+"""
+
+
+def test_a_new_module_arrives_past_the_masters_list_cache(resync, master, minion):
+    master.clear_list_cache()
+    minion.call("saltutil.sync_all", wait=True)
+    master.write("_modules/fresh.py", "def v(): return 1")
+    assert minion.call("saltutil.sync_all", wait=True)["modules"] == []
+    assert minion.call("saltutil.sync_all", expect="modules.fresh")["modules"] == ["modules.fresh"]
+    assert minion.call("fresh.v") == 1
+
+
+def test_a_match_is_repeated_until_it_holds(resync, master, minion):
+    (minion.conf / "grains").write_text("role: web")
+    master.pillar(tier="prod")
+    conditions = ["G@role:web and I@tier:prod", "modules.probe"]
+    before = master.compiles()
+    assert minion.call("saltutil.refresh_grains", expect=conditions) is True
+    assert master.compiles() - before == 1
+
+    gate = master.relay.hold()
+    job = minion.begin("saltutil.refresh_pillar", expect="I@db:host:*", details=True)
+    gate.reached()
+    master.pillar(tier="prod", db={"host": "db1"})
+    gate.open()
+    assert job.value()["changed"]["pillar"] == ["db"]
+    assert master.compiles() - before == 3
+
+
+@pytest.mark.one_line(3006)
+def test_unmet_conditions_are_named_and_malformed_ones_refused(master, minion):
+    master.pillar(db={"host": "s3cret"})
+    conditions = ["I@db:host:*", "I@db:port:*", "modules.absent"]
+    error = minion.fail("saltutil.refresh_pillar", expect=conditions, timeout=4)
+    assert error.endswith("still unmet: modules.absent (not on the minion); I@db:port:*")
+    before = master.requests()
+    assert "needs wait=True" in minion.fail("saltutil.sync_all", expect="modules.a", wait=False)
+    assert "is incomplete" in minion.fail("saltutil.sync_all", expect="I@a:b and")
+    assert set(master.requests() - before) == {"_return"}
+
+
+def test_expect_in_a_state_run_and_without_a_daemon(lab, master, minion, own):
+    master.pillar()
+    states = {
+        "refresh": {"saltutil.refresh_pillar": [{"expect": "I@late:*"}]},
+        "sync": {"saltutil.sync_modules": [{"expect": ["modules.probe"]}]},
+        "read": run("probe.pillar", "late"),
+    }
+    master.deploy("run.sls", states)
+    before = master.compiles()
+    job = minion.begin("state.apply", "run")
+    until(lambda: master.compiles() - before >= 3 and minion.waiting() == 0)
+    master.pillar(late="here")
+    assert returned(by_id(job.value())["read"]) == "here"
+
+    alone = lab.minion(master)
+    alone.salt_call("saltutil.sync_modules").value()
+    gate = master.relay.hold()
+    call = alone.salt_call("saltutil.refresh_pillar", "expect=I@later:*")
+    gate.reached()
+    master.pillar(later="here")
+    gate.open()
+    assert call.value() is True
+
+
+def test_a_masterless_sync_sees_what_the_previous_state_wrote(route, own):
+    tree = route.master()  # never started: it only lends its folders
+    minion = route.local_minion(tree)
+    states = {
+        "write": edit(tree.path("_modules/fresh.py"), "def v(): return 'seen'"),
+        "sync": {"saltutil.sync_modules": [{"wait": True}]},
+        "use": run("fresh.v"),
+    }
+    tree.write("run.sls", states)
+    minion.salt_call("saltutil.sync_all").value()
+    assert returned(by_id(minion.salt_call("state.apply", "run").value())["use"]) == "seen"
+
+
+def test_a_module_that_raises_fails_every_call_and_one_that_declines_none(resync, master, minion):
+    master.pillar(token="s3cret")
+    minion.call("saltutil.refresh_pillar", wait=True)
+    master.deploy("_states/bad.py", "PORT = undefined_name")
+    minion.call("saltutil.sync_states", refresh=False)
+    cause = "_states/bad.py raises NameError: name 'undefined_name' is not defined"
+    for _ in range(2):
+        assert cause in minion.fail("saltutil.sync_all", wait=True)
+    master.write("_states/bad.py", "def __virtual__(): return int(__pillar__['token'])")
+    error = minion.fail("saltutil.sync_states", wait=True)
+    assert "_states/bad.py raises ValueError" in error and "s3cret" not in error
+
+    master.write("_states/bad.py", "def __virtual__(): return False, 'not here'")
+    master.deploy("_modules/needy.py", "import x")
+    assert minion.call("saltutil.sync_all", wait=True, details=True)["not_loaded"] == {
+        "modules.needy": "No module named 'x'",
+        "states.bad": "not here",
+    }
+    error = minion.fail("saltutil.sync_modules", expect="modules.needy", timeout=5)
+    assert "still unmet: modules.needy (No module named 'x')" in error
+
+
+@pytest.mark.one_line(3007)
+def test_a_module_is_judged_by_the_new_grains_and_pillar(resync, master, minion):
+    master.pillar(licence="yes")
+    master.write("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
+    virtual = "def __virtual__(): return 'rack' in __grains__ and 'licence' in __pillar__"
+    master.deploy("_modules/racked.py", f"{virtual}\ndef v(): return 1")
+    details = minion.call("saltutil.sync_all", expect="modules.racked", details=True)
+    assert "not_loaded" not in details
+    assert minion.call("racked.v") == 1
+
+
+@pytest.mark.one_line(3007)
+def test_what_was_seen_to_load_is_remembered_and_the_note_may_be_damaged(
+    resync, master, minion, tmp_path
+):
+    loads = tmp_path / "loads"
+    master.deploy("_returners/counted.py", f"open({str(loads)!r}, 'a').write(__name__ + ' ')")
+
+    def trials():
+        minion.call("saltutil.sync_returners", wait=True)
+        return loads.read_text().count("trial")
+
+    assert (trials(), trials()) == (1, 1)
+    for note in (minion.root / "cache").glob("saltutil-wait-*.json"):
+        note.write_text('{"damaged": 1')
+    assert (trials(), trials()) == (2, 2)
+
+
+def test_old_helpers_leave_the_process(resync, master, minion):
+    grain = "import helper\nfrom kit import part\ndef g(): return {'g': [helper.V, part.V]}"
+    master.write("_grains/g.py", grain)
+    master.write("run.sls", {"nothing": {"test.nop": []}})
+    master.write("top.sls", {"base": {"*": ["run"]}})
+
+    def deploy(version):
+        master.write("_utils/helper.py", f"V = {version}")
+        master.deploy("_utils/kit/part.py", f"V = {version}")
+
+    for version in (1, 2):
+        deploy(version)
+        minion.call("saltutil.sync_all", wait=True)
+        assert minion.call("probe.grain", "g") == [version, version]
+    deploy(3)
+    minion.call("state.highstate")
+    minion.call("saltutil.refresh_grains", wait=True)
+    assert minion.call("probe.grain", "g") == [3, 3]
+
+
+@pytest.mark.one_line(3007)
+def test_a_replaced_c_extension_needs_a_restart(master, own, tmp_path):
+    include = pathlib.Path(sysconfig.get_path("include"))
+    if not shutil.which("cc") or not (include / "Python.h").exists():
+        pytest.skip("needs a C compiler and Python's headers")
+
+    def build(version):
+        source = write(tmp_path / "native.c", EXTENSION % version)
+        target = master.write("_utils/native.so", "")
+        subprocess.run(["cc", "-shared", "-fPIC", f"-I{include}", source, "-o", target], check=True)
+        master.clear_list_cache()
+
+    master.write("_grains/g.py", "import native\ndef g(): return {'g': native.__doc__}")
+    build("one")
+    minion = own.minion(master)
+    minion.call("saltutil.sync_all", wait=True)
+    assert minion.call("probe.grain", "g") == "one"
+    build("two")
+    error = minion.fail("saltutil.sync_all", wait=True)
+    assert "_utils/native.so in a running process: the minion needs a restart" in error
+
+
+@pytest.mark.skipif(SALT_LINE < 3008, reason="resources came with 3008")
+def test_new_resource_code_is_live_and_broken_code_fails(master, own):
+    master.pillar(resources={"box": {}})
+    master.write("_resources/box/modules/test.py", "def ping(): return True")
+    minion = own.minion(master)
+
+    for colour in ("red", "blue"):
+        master.deploy("_resources/box/__init__.py", RESOURCE % repr(colour))
+        minion.call("saltutil.sync_all", wait=True)
+        assert master.target("box1").matches("G", f"colour:{colour}")
+    master.write("_resources/box/__init__.py", RESOURCE % "1 / 0")
+    assert "box.grains raised ZeroDivisionError" in minion.fail("saltutil.sync_all", wait=True)
+    master.write("_resources/box/__init__.py", "import x")
+    assert "No module named 'x'" in minion.fail("saltutil.sync_resources", wait=True)
+
+
+def test_later_jinja_in_the_same_file_sees_the_refresh(resync, master, minion):
+    master.pillar(key="old", dropped="yes")
+    master.deploy(
+        "run.sls",
+        f"""
+        {{% set before = pillar['key'] %}}
+        {{% do salt['file.write']('{master.path("app.sls", tree="pillar")}', 'key: new') %}}
+        {{% do salt['file.write']('{minion.conf / "grains"}', 'key: grain') %}}
+        {{% do salt['saltutil.refresh_pillar'](wait=True) %}}
+        {{{{ [before, pillar['key'], grains['key'], 'dropped' in pillar] | join('-') }}}}:
+          test.nop: []
+        """,
+    )
+    assert only(minion.call("state.apply", "run"))["name"] == "old-new-grain-False"
+
+
+@pytest.mark.one_line(3006)
+def test_the_manuals_recipes(resync, master, minion):
+    master.pillar(release="one", db={"host": "db1"})
+    master.write("_modules/fresh.py", "")
+    master.deploy("run.sls", example("jinja") + example("expect"))
+    result = by_id(minion.call("state.apply", "run"))
+    assert result["use"]["name"] == "one"
+    assert result["ready"]["changes"] == {"modules": ["modules.fresh"]}
+
+
+def test_no_daemon_needs_proof(master, minion):
+    edited = minion.conf / "minion.d" / "edited.conf"
+    master.pillar(value="reached")
+    try:
+        write(edited, {"hash_type": "sha512"})
+        assert minion.salt_call("saltutil.refresh_pillar", "wait=True").value() is True
+        write(edited, {"sock_dir": "elsewhere"})
+        error = minion.salt_call("saltutil.refresh_pillar", "wait=True").error()
+    finally:
+        edited.unlink()
+    assert minion.call("probe.pillar", "value") == "reached"
+    assert "its event bus is not where the configuration says" in error
+
+
+def test_both_compile_at_once_and_the_master_targets_by_the_daemons(master, minion):
+    master.deploy("run.sls", {"refresh": {"saltutil.refresh_pillar": []}})
+    start, *gates = (master.relay.hold() for _ in range(3))
+    start.open()
+    before, job = master.compiles(), minion.begin("state.apply", "run")
+    for gate in gates:
+        gate.reached()
+    master.relay.open_gates()
+    job.value()
+    assert master.compiles() - before == 3
+
+    # This run's pillar is not the daemon's, which only the compiled result shows.
+    master.write("app.sls", "asker: {{ 'job' if opts.saltenv else 'daemon' }}", tree="pillar")
+    before = master.compiles()
+    minion.call("state.apply", "run")
+    assert master.compiles() - before == 4
+    assert minion.matches("I", "asker:daemon")
