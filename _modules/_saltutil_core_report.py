@@ -84,7 +84,9 @@ def masked(text: str, pillar: object) -> str:
     """Hide the pillar values in a text that a user's module has written."""
     values = sorted({value for value in _scalars(pillar) if value in text}, key=len, reverse=True)
     for value in values:
-        text = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "***", text)
+        # A short value, such as "on", is hidden only where it stands as a word.
+        pattern = re.escape(value) if len(value) > 5 else rf"(?<!\w){re.escape(value)}(?!\w)"
+        text = re.sub(pattern, "***", text)
     return text
 
 
@@ -117,5 +119,5 @@ def _scalars(value: object) -> Iterator[str]:
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _scalars(item)
     elif value and not isinstance(value, bool):
-        # Many exceptions quote a string through repr, which escapes parts of it.
-        yield from (str(value), repr(str(value))[1:-1])
+        # Many exceptions quote a string through repr, or only one of its lines.
+        yield from (repr(str(value))[1:-1], *filter(None, map(str.strip, str(value).splitlines())))

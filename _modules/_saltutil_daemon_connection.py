@@ -2,7 +2,7 @@
 
 1. A refresh that a job asked for reads the grains itself, so that it can tell if they are whole.
 2. With ``KEEP``, broken grains or a broken pillar do not replace good ones.
-3. If every caller waits, the grains too stay as they are until a good pillar is in hand.
+3. Unless ``EAGER``, the grains too stay as they are until a good pillar is in hand.
 4. A shared refresh has the flags of all its callers, so the most careful caller decides.
 """
 
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 FORCE, CLEAN = "force_refresh", "clean_cache"
 JUDGE = "judge"  # Somebody is to be told of broken grains and resources.
 KEEP = "keep"
-PLAIN = "plain"  # One of the callers does not wait.
+EAGER = "eager"  # Somebody counts on new code and grains even if no pillar ever comes.
 
 
 class Superseded(Exception):
@@ -177,10 +177,10 @@ class Connection:
         self._unknown_arguments = {}
         read = self._read_grains(flags)
         if read.fault and KEEP in flags:
-            if PLAIN in flags:  # That caller may have synced code, which stock Salt would load.
+            if EAGER in flags:
                 self._go_live(read)
             raise _Refused(Outcome(protocol.FAILED, read.fault))
-        staged = KEEP in flags and PLAIN not in flags
+        staged = KEEP in flags and EAGER not in flags
         fetched: list[Pillar] = []
 
         def module_refresh(*args: object, **kwargs: object) -> None:

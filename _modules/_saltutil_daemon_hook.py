@@ -23,7 +23,7 @@ from . import _saltutil_salt_minion as private
 from ._saltutil_core_protocol import Done, EventData, Hello, Master, Outcome, Request
 from ._saltutil_core_report import changed_keys, fingerprint, snapshot
 from ._saltutil_core_types import Opts
-from ._saltutil_daemon_connection import CLEAN, FORCE, JUDGE, KEEP, PLAIN, Connection, Superseded
+from ._saltutil_daemon_connection import CLEAN, EAGER, FORCE, JUDGE, KEEP, Connection, Superseded
 from ._saltutil_salt_imports import forget_imports, restart_needed
 from ._saltutil_salt_loader import unmet_matches
 from ._saltutil_salt_minion import gen, record
@@ -120,11 +120,13 @@ class Hook:
 
     def _plain_flags(self, minion: Minion, arguments: EventData) -> list[str]:
         careful = [JUDGE, KEEP] if self._keep_option(minion.opts) else []
-        return [PLAIN, *careful, *(flag for flag in (FORCE, CLEAN) if arguments.get(flag))]
+        return [EAGER, *careful, *(flag for flag in (FORCE, CLEAN) if arguments.get(flag))]
 
     def _request_flags(self, minion: Minion, request: Request) -> list[str]:
         waits, keep = "notify" not in request, request.get("keep", self._keep_option(minion.opts))
-        flags = {FORCE: request.get(FORCE), CLEAN: request.get(CLEAN), PLAIN: not waits}
+        # With several masters, the call can succeed although this one's is down.
+        eager = not waits or len(self._manager.minions) > 1
+        flags = {FORCE: request.get(FORCE), CLEAN: request.get(CLEAN), EAGER: eager}
         flags.update({JUDGE: True, KEEP: waits if keep is None else keep})
         return [flag for flag, value in flags.items() if value]
 
@@ -232,7 +234,7 @@ class Hook:
         """Carry out a request, and put what it asks to be told into *done*."""
         flags = self._request_flags(minion, request)
         wants_code = request.get("new_code") or FORCE in flags
-        if wants_code and PLAIN not in flags and (cause := restart_needed(minion.opts)):
+        if wants_code and "notify" not in request and (cause := restart_needed(minion.opts)):
             return Outcome(protocol.FAILED, cause)
         before = snapshot(minion.opts) if request.get("details") else None
         forget_imports(minion.opts)

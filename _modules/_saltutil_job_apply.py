@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+import salt.utils.url
 from salt.exceptions import CommandExecutionError
 
 from ._saltutil_core_types import Opts
 from ._saltutil_salt_stack import read_caller
 
 # These arguments of the outer run limit what it may do, so they bind the inner run too.
-_INHERITED = ("exclude", "whitelist", "state_events")
+_INHERITED = ("exclude", "whitelist", "localconfig", "state_events")
 
 
 def apply(
@@ -35,8 +36,11 @@ def apply(
     # Not the run's options: state.sls sets "base" there, which would hide the other environments.
     saltenv = opts["saltenv"] = given.get("saltenv") or caller.outside.opts["saltenv"]
     refreshed = sync_all(saltenv)
-    states = functions["state.apply"](
-        mods,
+    function, subject = "state.apply", mods
+    if run.started_by.name == "state.top" and not mods:  # This run's highstate has its own top.
+        function, subject = "state.top", salt.utils.url.parse(run.opts["state_top"])[0]
+    states = functions[function](
+        subject,
         **{name: given[name] for name in _INHERITED if name in given},
         saltenv=saltenv,
         pillarenv=run.opts.get("pillarenv"),

@@ -24,7 +24,7 @@ import salt.utils.process
 from salt.exceptions import CommandExecutionError, SaltDeserializationError
 
 from . import _saltutil_core_protocol as protocol
-from ._saltutil_core_deadline import TICK
+from ._saltutil_core_deadline import TICK, Deadline
 from ._saltutil_core_protocol import EventData
 from ._saltutil_core_types import Opts
 from ._saltutil_salt_minion import bus_address
@@ -41,6 +41,8 @@ _GONE = "the minion daemon stopped or restarted during the call; try again once 
 _HASH_TYPES = ("sha256", "sha512", "sha384", "sha224", "sha1", "md5")
 # How long a closed subscription goes on reading, while the daemon has not yet hung up.
 _LINGER = 2.0
+# For how long after its start a daemon may still be about to open its bus.
+_STARTING = 15.0
 
 
 class NoDaemon(Exception):
@@ -84,10 +86,11 @@ class Subscription:
     It sets ``hash_type`` in *opts* to the one that the daemon runs with.
     """
 
-    def __init__(self, opts: Opts) -> None:
-        self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+    def __init__(self, opts: Opts, deadline: Deadline) -> None:
+        # Not a SimpleQueue: on Python 3.10, its timed "get" can block for ever.
+        self._events: queue.Queue[Event | None] = queue.Queue()
         self._closed_at: float | None = None
-        self._socket = _find_bus(opts)
+        self._socket = _find_bus(opts, deadline)
         pid = _listener_pid(self._socket)
         self._daemon = _running(pid) if pid else None
         threading.Thread(target=self._read_all, daemon=True).start()
@@ -147,13 +150,31 @@ class Subscription:
             self._events.put((tag, data))
 
 
-def _find_bus(opts: Opts) -> socket.socket:
-    """Connect to the daemon. Its configuration may have been edited since it started."""
+def _find_bus(opts: Opts, deadline: Deadline) -> socket.socket:
+    """Connect to the daemon. Raise ``NoDaemon`` only if nothing shows that one runs."""
+    while (sock := _try_hash_types(opts)) is None:
+        pid = salt.utils.process.get_pidfile(opts["pidfile"])
+        # With --id, salt-call stands for another minion than the one in the pid file.
+        other_id = any(word.partition("=")[0] == "--id" for word in sys.argv)
+        daemon = _running(pid) if pid > 0 and not other_id else None
+        # A process that is younger than the file has merely been given the same number.
+        if daemon is None or daemon.create_time() > os.path.getmtime(opts["pidfile"]) + 1:
+            raise NoDaemon
+        if time.time() > daemon.create_time() + _STARTING or not deadline.left:
+            raise CommandExecutionError(
+                f"the minion daemon runs (pid {pid}), but its event bus is not where the "
+                "configuration says; if that was edited, restart the minion"
+            )
+        time.sleep(deadline.tick)
+    return sock
+
+
+def _try_hash_types(opts: Opts) -> socket.socket | None:
+    """The socket is named after a hash of the id, and ``hash_type`` may have been edited."""
     configured = opts["hash_type"]
-    # The socket is named after a hash of the minion's id. A ValueError is a hash that FIPS bans.
     for hash_type in dict.fromkeys((configured, *_HASH_TYPES)):
         opts["hash_type"] = hash_type
-        with contextlib.suppress(NoDaemon, ValueError):
+        with contextlib.suppress(NoDaemon, ValueError):  # The latter is a hash that FIPS bans.
             sock = _connect(bus_address(opts))
             # The jobs of a killed daemon keep its socket open, so a connection proves nothing.
             pid = _listener_pid(sock)
@@ -161,15 +182,7 @@ def _find_bus(opts: Opts) -> socket.socket:
                 return sock
             sock.close()
     opts["hash_type"] = configured
-    pid = salt.utils.process.get_pidfile(opts["pidfile"])
-    daemon = _running(pid) if pid > 0 else None
-    # A process that is younger than the file has merely been given the same number.
-    if daemon is not None and daemon.create_time() <= os.path.getmtime(opts["pidfile"]) + 1:
-        raise CommandExecutionError(
-            f"the minion daemon runs (pid {pid}), but its event bus is not where the configuration "
-            "says; if that was edited, restart the minion"
-        )
-    raise NoDaemon
+    return None
 
 
 def _running(pid: int) -> psutil.Process | None:

@@ -58,6 +58,7 @@ def _start(session: Session) -> object:
         # On 3008 a file client hangs at its second request if it is used from the daemon's loop.
         result = Deadline(0).run(stock.run, "the sync") if settings.on_loop else stock.run()
         synced = stock.finish(session.job.caller.choice)
+        stock.sync.close()
         cause = "; ".join(synced.errors) or synced.kept_because
         if cause:
             log.error("saltutil.%s deleted nothing: %s", name, cause)

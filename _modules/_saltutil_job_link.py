@@ -56,7 +56,7 @@ class Link:
         self._opts, self._deadline = copy_opts(opts), deadline
         self._id = uuid.uuid4().hex
         self._entry = protocol.ENTRY_PREFIX + self._id
-        self._bus = Subscription(self._opts)
+        self._bus = Subscription(self._opts, deadline)
         self.check = self._bus.check
         self.close = self._bus.close
 

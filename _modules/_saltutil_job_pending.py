@@ -28,6 +28,9 @@ from ._saltutil_sync_source import source_name
 
 T = TypeVar("T")
 
+# These differ between the daemon and a salt-call in somebody's shell.
+_SHELL_GRAINS = "cwd gid groupname locale_info path pythonexecutable shell systempath uid username"
+
 
 def pending(session: Session) -> Changes:
     """Name what the session's function would change. Raise where it would fail."""
@@ -68,6 +71,10 @@ def pending(session: Session) -> Changes:
         source = f"the pillar from {source_name(opts)}, which is slow or down"
         future["pillar"] = session.deadline.run(work, source)
     changed = changed_keys(held, snapshot(future, key))
+    if not session.job.caller.in_daemon:
+        changed["grains"] = [
+            name for name in changed["grains"] if name not in _SHELL_GRAINS.split()
+        ]
     if changed["grains"]:
         volatile = apart(lambda own: volatile_grains(own, proxy), "the grains")
         changed["grains"] = [name for name in changed["grains"] if name not in volatile]

@@ -45,32 +45,48 @@ def refresh(session: Session, request: Request) -> Refreshed:
 
 def fetch(session: Session, request: Request) -> None:
     """Fetch for the job what *request* refreshes in the daemon, if the job continues."""
-    job, steps = session.job, request["steps"]
-    if job.continues_after_call and (protocol.PILLAR in steps or protocol.MODULES in steps):
-        job.fetch_grains(request["force_refresh"])
-        if protocol.PILLAR in steps:
-            link = session.daemon
-            job.fetch_pillar(request["clean_cache"], link.check if link else None)
+    _fetch_grains(session, request)
+    _fetch_pillar(session, request)
+
+
+def _fetch_grains(session: Session, request: Request) -> None:
+    reloads = protocol.PILLAR in request["steps"] or protocol.MODULES in request["steps"]
+    if session.job.continues_after_call and reloads:
+        session.job.fetch_grains(request["force_refresh"])
+
+
+def _fetch_pillar(session: Session, request: Request) -> None:
+    if session.job.continues_after_call and protocol.PILLAR in request["steps"]:
+        link = session.daemon
+        session.job.fetch_pillar(request["clean_cache"], link.check if link else None)
 
 
 def _with_daemon(session: Session, link: Link, request: Request) -> list[Done]:
     """Refresh both, so that the master ends up targeting by the daemon's pillar.
 
     The master targets by the pillar that it compiled last. Where the job's is likely to differ,
-    the job goes first. Otherwise both go at once, and the daemon again if they do differ.
+    the job goes first. Otherwise both compile at once, and the daemon again if they do differ.
     """
     job = session.job
     compiles = job.continues_after_call and protocol.PILLAR in request["steps"]
+    try:
+        # First, because a grain that hangs would block the daemon, and this job's return with it.
+        _fetch_grains(session, request)
+    except CommandExecutionError:
+        # The daemon meets the same fault, and shows what it keeps. It is to compile nothing.
+        if session.deadline.left:
+            link.request({**request, "steps": [protocol.MODULES]} if request["keep"] else request)
+            link.outcomes(job.origin)
+        raise
     if compiles and job.has_own_pillarenv:
-        fetch(session, request)
+        _fetch_pillar(session, request)
         link.request(request)
         return link.outcomes(job.origin)
     link.request({**request, "fingerprint": compiles})
     try:
-        fetch(session, request)
+        _fetch_pillar(session, request)
     except CommandExecutionError:
-        # The daemon has most likely met the same fault. Let it end, so that it shows what it kept.
-        if session.deadline.left:
+        if session.deadline.left:  # Let the daemon end, so that it shows what it keeps.
             link.outcomes(job.origin)
         raise
     answers = link.outcomes(job.origin)

@@ -75,7 +75,7 @@ class StockRun:
                 invocation.context.pop(TOP_ENVS_KEY, None)
 
     def finish(self, choice: Choice | None) -> SyncResult:
-        """End the sync. *choice* is that of the highstate that asked for it, if one did."""
+        """Delete what is stale. *choice* is that of the highstate that asked for it, if one did."""
         if choice is not None and not self.sync.errors and self.sync.has_surplus:
             self.sync.prune_blocker = recheck_top_file(choice)
         return self.sync.finish()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import logging
 import time
-from typing import NoReturn
 
 from salt.exceptions import CommandExecutionError
 
@@ -69,12 +68,7 @@ class Wait:
             session.connect()
         synced = stock.finish(self._job.caller.choice)
         self._syncs.append(synced)
-        if synced.errors:
-            self._fail("; ".join(synced.errors) + ". Nothing was deleted", stock, request)
-        loading = Loading(session.opts["extension_modules"], synced.forms, self._names)
-        loading.check(session.opts, self._try_loading)
-        if errors := loading.errors(by_data=False):
-            self._fail("; ".join(errors), stock, request)
+        loading = self._see_it_load(stock, synced, request)
         request["details"] = session.settings.details or bool(loading.depends_on_data())
         if repeat and session.daemon is None:  # Only the job's own data can be judged.
             self._job.take_part()
@@ -94,14 +88,29 @@ class Wait:
         request["clean_cache"] |= repeat
         return request
 
-    def _fail(self, cause: str, stock: StockRun, request: Request) -> NoReturn:
-        # A failed sync refreshes nothing, unless only a refresh can let the next one succeed.
-        if request["steps"] and (stock.chose_badly or not request["keep"]):
-            try:
-                refresh(self._session, request)
-            except CommandExecutionError as exc:
-                cause = f"{cause}. The refresh failed too: {exc}"
-        raise CommandExecutionError(cause)
+    def _see_it_load(self, stock: StockRun, synced: SyncResult, request: Request) -> Loading:
+        """End the sync. If it has failed or a module raises, take it back and refresh nothing."""
+        opts = self._session.opts
+        try:
+            if synced.errors:
+                raise CommandExecutionError("; ".join(synced.errors) + ". Nothing was deleted")
+            loading = Loading(opts["extension_modules"], synced.forms, self._names)
+            loading.check(opts, self._try_loading)
+            if errors := loading.errors(by_data=False):
+                raise CommandExecutionError("; ".join(errors))
+        except CommandExecutionError as exc:
+            # A top file that is at fault may need this sync's grains, or a new pillar.
+            if request["keep"] and not stock.chose_badly:
+                stock.sync.undo()
+            elif request["steps"]:
+                stock.sync.close()
+                try:
+                    refresh(self._session, request)
+                except CommandExecutionError as second:
+                    raise CommandExecutionError(f"{exc}. The refresh failed too: {second}") from exc
+            raise
+        stock.sync.close()
+        return loading
 
     def _try_loading(self, names: list[str]) -> dict[str, NotLoaded]:
         opts = self._session.opts
@@ -132,8 +141,10 @@ class Wait:
         unmet: set[str] = set()
         if self._job.continues_after_call or not fresh:
             unmet.update(unmet_matches(self._session.opts, self._matches))
-        # The daemon never gets the pillar of a run that has a pillarenv of its own.
-        if not self._job.has_own_pillarenv:
+        # The daemon never gets the pillar of a run that has its own pillarenv or an override.
+        if not self._job.has_own_pillarenv and not any(
+            run.override for run in self._job.caller.runs
+        ):
             # A hook of the first release does not judge, which is no sign that they hold.
             unmet.update(*(answer.get("unmet", self._matches) for answer in fresh))
         return [each for each in self._matches if each in unmet]

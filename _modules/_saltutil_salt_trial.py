@@ -23,6 +23,9 @@ _TAGS = {
     "returners": "returner",
     "tops": "top",
 }
+# These are synced for salt-cloud, Thorium and salt-ssh. No minion loads them by itself.
+NOT_FOR_MINIONS = ("clouds", "thorium", "wrapper")
+_WHITELISTS = {"module": "whitelist_modules", "states": "whitelist_state_modules"}
 _MAX_REASON_LENGTH = 400
 
 
@@ -36,8 +39,9 @@ class NotLoaded(NamedTuple):
     by_data: bool = False
 
 
-def is_disabled(opts: Opts, form: str, module: str) -> bool:
-    return module in (opts.get(f"disable_{_TAGS.get(form, form).removesuffix('s')}s") or ())
+def is_never_loaded(opts: Opts, form: str, module: str) -> bool:
+    disabled = opts.get(f"disable_{_TAGS.get(form, form).removesuffix('s')}s") or ()
+    return form in NOT_FOR_MINIONS or module in disabled
 
 
 def describe(error: BaseException, pillar: object) -> str:
@@ -58,8 +62,15 @@ def try_loading(opts: Opts, proxy: LazyLoader | None, names: Iterable[str]) -> d
     functions = salt.loader.minion_mods(opts, utils=utils, proxy=proxy, loaded_base_name=base)
     # Each kind of module gets some of these dunders, and none gets others that it could load by.
     serializers = salt.loader.serializers(opts, loaded_base_name=base)
-    pack = {"__salt__": functions, "__utils__": utils, "__serializers__": serializers}
-    pack.update(dict.fromkeys(("__states__", "__ret__", "__runners__")), __proxy__=proxy)
+    states = salt.loader.states(opts, functions, utils, serializers, loaded_base_name=base)
+    pack = {
+        "__salt__": functions,
+        "__utils__": utils,
+        "__serializers__": serializers,
+        "__states__": states,
+        "__proxy__": proxy,
+        **dict.fromkeys(("__ret__", "__runners__", "__resource__", "__resource_funcs__")),
+    }
     raised: list[Exception] = []
 
     def watch(function: Callable[..., object], result: object) -> None:
@@ -95,14 +106,19 @@ def _load(
 ) -> NotLoaded | None:
     if module not in loader.file_mapping:
         return NotLoaded("it is disabled, or Salt is not set to load such a file")
+    before, option = set(loader.loaded_modules), _WHITELISTS.get(loader.tag, "")
     try:
         if loader._load_module(module):
-            return None
+            names, allowed = set(loader.loaded_modules) - before, loader.opts.get(option)
+            excluded = names and allowed and names.isdisjoint(allowed)
+            return NotLoaded(f"{option} leaves it out") if excluded else None
         cause = raised[0] if raised else loader.missing_modules.get(module)
     except Exception as exc:  # Salt lets some errors through, such as any OSError.
         cause = exc
     if isinstance(cause, ImportError):
-        return NotLoaded(str(cause)[:_MAX_REASON_LENGTH])
+        # While it is being imported, a module has no pillar that it could quote.
+        reason = masked(str(cause), pillar) if raised else str(cause)
+        return NotLoaded(reason[:_MAX_REASON_LENGTH], by_data=bool(raised))
     if isinstance(cause, BaseException):
         return NotLoaded(describe(cause, pillar), broken=True, by_data=bool(raised))
     reason = masked(str(cause), pillar) if cause else "its __virtual__ declines"

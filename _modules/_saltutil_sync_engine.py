@@ -6,6 +6,7 @@ synced without an error.
 
 from __future__ import annotations
 
+import logging
 import os
 from typing import NamedTuple
 
@@ -15,9 +16,11 @@ from . import _saltutil_sync_files as files
 from . import _saltutil_sync_rules as decide
 from ._saltutil_core_types import Opts
 from ._saltutil_salt_top import download_error
-from ._saltutil_salt_trial import is_disabled
+from ._saltutil_salt_trial import is_never_loaded
 from ._saltutil_sync_source import Source, SyncError, source_name
 from ._saltutil_sync_turn import Overtaken, Turn
+
+log = logging.getLogger(__name__)
 
 # How often one module type is begun again because other syncs keep overtaking this one.
 _ATTEMPTS = 5
@@ -33,10 +36,10 @@ class SyncResult(NamedTuple):
 
 
 class Sync:
-    """The sync work of one call, into *folder*. *strict* refuses modules that do not compile.
+    """The sync work of one call, into *folder*. It waits *patience* seconds for other syncs.
 
-    It waits *patience* seconds for other syncs. ``sync_form`` may run in a thread that the call
-    leaves behind: ``close`` stops its writes.
+    A *strict* one refuses modules that do not compile, and can be undone. ``sync_form`` may run in
+    a thread that the call leaves behind: ``close`` stops its writes.
     """
 
     def __init__(self, opts: Opts, folder: str, strict: bool, patience: float) -> None:
@@ -51,6 +54,7 @@ class Sync:
         self._checked: set[str] = set()
         self._surplus: dict[str, list[str]] = {}
         self._turn = Turn(folder, patience)
+        self._journal = files.Journal(self._turn, undoable=strict)
         self._stopped = False
 
     def close(self) -> None:
@@ -99,14 +103,20 @@ class Sync:
                 blocker = _NOT_ALONE
             except OSError as exc:
                 self.errors.append(f"could not remove a stale module: {exc}")
-        self.close()
         kept = f"modules that look stale were kept: {blocker}. Call again"
         kept_because = kept if blocker and self.has_surplus else None
         return SyncResult(self.forms, self._synced, self._removed, self.errors, kept_because)
 
+    def undo(self) -> None:
+        """Take back all that this sync has changed. Only a strict one can, before it is closed."""
+        try:
+            self._journal.undo()
+        except (Overtaken, OSError) as exc:
+            log.warning("Could not take back a failed sync: %r", exc)
+
     def _prune(self) -> None:
         for form, surplus in self._surplus.items():
-            files.remove(self._turn, os.path.join(self._folder, form), surplus)
+            self._journal.remove(os.path.join(self._folder, form), surplus)
             sources = (name for name in surplus if name.endswith(decide.SUFFIXES))
             self._removed += sorted(f"{form}.{decide.module_name(name)}" for name in sources)
 
@@ -170,7 +180,7 @@ class Sync:
         """Bring one file up to date. False if it is refused, and the minion keeps what it had."""
         path, target = f"_{form}/{name}", os.path.join(self._folder, form, name)
         module = decide.loaded_as(name)
-        in_use = module is not None and not is_disabled(self._opts, form, module)
+        in_use = module is not None and not is_never_loaded(self._opts, form, module)
         # A broken saltutil.py would leave the minion with no way to sync.
         if name.endswith(".py") and (decide.is_own(path) or (self._strict and in_use)):
             error = files.syntax_error(copy, path)
@@ -178,5 +188,5 @@ class Sync:
                 self.errors.append(error)
                 return False
         if files.digest(target, copy.hash_type) != copy.digest:
-            files.install(self._turn, copy, target)
+            self._journal.install(copy, target)
         return True

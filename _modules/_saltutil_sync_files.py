@@ -34,32 +34,51 @@ def digest(path: str, hash_type: str) -> str | None:
         return None
 
 
-def install(turn: Turn, copy: Copy, target: str) -> None:
-    with turn.passage() as staged:
-        shutil.copyfile(copy.path, staged)
-        # Any job may download into the file cache, at any time.
-        if digest(staged, copy.hash_type) != copy.digest:
-            raise Overtaken
-        os.chmod(staged, 0o600)
-        if os.path.isfile(target):
-            _inherit_metadata(staged, os.stat(target))
-        _make_private_folder(os.path.dirname(target))
-        os.replace(staged, target)
+class Journal:
+    """Makes the changes of one sync. If *undoable*, it keeps the old files until the turn ends."""
 
+    def __init__(self, turn: Turn, undoable: bool) -> None:
+        self._turn, self._undoable = turn, undoable
+        self._old: list[tuple[str, str | None]] = []  # Each changed path, and where its file went.
 
-def remove(turn: Turn, folder: str, names: Collection[str]) -> None:
-    """Remove files from *folder*, then every folder that is left empty."""
-    # Bytecode goes first: Salt's loader would go on loading a module from that alone.
-    for name in sorted(names, key=lambda name: source_of(name) == name):
-        if os.path.lexists(path := os.path.join(folder, name)):
-            with turn.passage() as bin_:
-                os.replace(path, bin_)
-    for parent, _, left in os.walk(folder, topdown=False):
-        if not left:
-            try:
-                os.rmdir(parent)
-            except OSError as exc:
-                log.debug("Keeping %s: %s", parent, exc)
+    def install(self, copy: Copy, target: str) -> None:
+        with self._turn.passage() as staged, self._turn.passage() as backup:
+            shutil.copyfile(copy.path, staged)
+            # Any job may download into the file cache, at any time.
+            if digest(staged, copy.hash_type) != copy.digest:
+                raise Overtaken
+            os.chmod(staged, 0o600)
+            replaces = self._undoable and os.path.isfile(target)
+            if replaces:
+                shutil.copyfile(target, backup)
+            _put(staged, target)
+        self._old.append((target, backup if replaces else None))
+
+    def remove(self, folder: str, names: Collection[str]) -> None:
+        """Remove files from *folder*, then every folder that is left empty."""
+        # Bytecode goes first: Salt's loader would go on loading a module from that alone.
+        for name in sorted(names, key=lambda name: source_of(name) == name):
+            if os.path.lexists(path := os.path.join(folder, name)):
+                with self._turn.passage() as backup:
+                    os.replace(path, backup)
+                self._old.append((path, backup))
+        for parent, _, left in os.walk(folder, topdown=False):
+            if not left:
+                try:
+                    os.rmdir(parent)
+                except OSError as exc:
+                    log.debug("Keeping %s: %s", parent, exc)
+
+    def undo(self) -> None:
+        """Put the files back as they were. Raise ``Overtaken`` if a newer sync has them now."""
+        changes, self._old = self._old, []
+        for path, backup in reversed(changes):
+            if backup is None:
+                folder, name = os.path.split(path)
+                self.remove(folder, [each for each in listing(folder) if source_of(each) == name])
+            else:
+                with self._turn.passage():
+                    _put(backup, path)
 
 
 def syntax_error(copy: Copy, name: str) -> str | None:
@@ -75,6 +94,13 @@ def listing(folder: str) -> Iterator[str]:
     for parent, _, names in os.walk(folder):
         relative = os.path.relpath(parent, folder).replace(os.sep, "/")
         yield from (name if relative == "." else f"{relative}/{name}" for name in names)
+
+
+def _put(staged: str, target: str) -> None:
+    if os.path.isfile(target):
+        _inherit_metadata(staged, os.stat(target))
+    _make_private_folder(os.path.dirname(target))
+    os.replace(staged, target)
 
 
 def _inherit_metadata(path: str, old: os.stat_result) -> None:

@@ -11,7 +11,7 @@ import salt.version
 from . import _saltutil_sync_files as files
 from ._saltutil_core_cache import code_stamp, read_note, write_note
 from ._saltutil_core_types import Opts
-from ._saltutil_salt_trial import NotLoaded
+from ._saltutil_salt_trial import NOT_FOR_MINIONS, NotLoaded
 from ._saltutil_sync_rules import SUFFIXES, loaded_as, module_name
 
 Trial = Callable[[list[str]], dict[str, NotLoaded]]
@@ -28,7 +28,7 @@ class Loading:
         self._deciders: dict[str, str] = {}
         for form in self._forms.union(name.partition(".")[0] for name in expected):
             for relative in files.listing(os.path.join(folder, form)):
-                if module := loaded_as(relative):
+                if form not in NOT_FOR_MINIONS and (module := loaded_as(relative)):
                     self._paths[f"{form}.{module}"] = f"_{form}/{relative}"
                     self._deciders[f"{form}.{module}"] = f"{form}.{module}"
                 if relative.endswith(SUFFIXES):

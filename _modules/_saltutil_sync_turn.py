@@ -17,6 +17,7 @@ import sys
 import tempfile
 import threading
 import time
+import uuid
 from collections.abc import Iterator
 
 log = logging.getLogger(__name__)
@@ -62,9 +63,9 @@ class Turn:
 
     @contextlib.contextmanager
     def passage(self) -> Iterator[str]:
-        """Yield a path in the workspace for one change. Raise ``Overtaken`` if that is gone."""
+        """Yield a new path in the workspace for one change. Raise ``Overtaken`` if that is gone."""
         try:
-            yield os.path.join(self._workspace, "file")
+            yield os.path.join(self._workspace, uuid.uuid4().hex)
         except FileNotFoundError:
             if os.path.isdir(self._workspace):
                 raise

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     __salt__: dict[str, Callable[..., Any]]
     __low__: Mapping[str, str]
     __lowstate__: list[Mapping[str, str]]
+    __running__: Mapping[str, object]
 
 Result = dict[str, Any]
 
@@ -104,7 +105,7 @@ def apply(
     if "saltutil.rerun" not in __salt__:
         return _result(name, False, _NO_MODULES)
     # These are read first, because the inner run uses this module's globals too.
-    own_id, taken = __low__["__id__"], {_key(low) for low in __lowstate__}
+    own_id, taken = __low__["__id__"], {*map(_key, [*__lowstate__, *map(_low, __running__)])}
     try:
         answer = __salt__["saltutil.rerun"](mods, timeout, expect, test=__opts__["test"])
     except SaltException as exc:
@@ -128,7 +129,7 @@ def apply(
     )
     for each in ran:
         # Under the same tag it would replace the outer run's result, or keep it from running.
-        if _key(each["low"]) in taken:
+        while _key(each["low"]) in taken:
             each["low"]["__id__"] = f"{own_id}: {each['low']['__id__']}"
     would_change = any(each["result"] is None for each in ran) or (
         "changed" not in refresh and any(changes.values())
@@ -187,10 +188,13 @@ def _run_num(state: Result) -> int:
 
 
 def _sub_state(tag: str, state: Result) -> Result:
+    return {"name": _low(tag)["name"], "changes": {}, **state, "low": _low(tag)}
+
+
+def _low(tag: str) -> dict[str, str]:
     module, state_id, rest = tag.split("_|-", 2)
     name, _, function = rest.rpartition("_|-")
-    low = {"state": module, "__id__": state_id, "name": name, "fun": function}
-    return {"name": name, "changes": {}, **state, "low": low}
+    return {"state": module, "__id__": state_id, "name": name, "fun": function}
 
 
 def _key(low: Mapping[str, str]) -> tuple[str, ...]:

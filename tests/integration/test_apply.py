@@ -76,3 +76,16 @@ def test_a_prereq_only_tries_it(master, minion, tmp_path):
     master.deploy("inner.sls", {"inner": {"cmd.run": [{"name": f"echo inner >> {log}"}]}})
     minion.call("state.apply", "outer")
     assert log.read_text().split() == ["first", "inner"]
+
+
+@pytest.mark.one_line(3008)
+def test_it_follows_the_runs_own_top_file_and_hides_no_earlier_result(master, minion, tmp_path):
+    master.write("top.sls", {"base": {"*": ["other"]}})
+    master.write("other.sls", {"unwanted": {"test.fail_without_changes": []}})
+    master.write("boot.sls", {"base": {"*": ["outer"]}})
+    twice = {name: {"saltutil.apply": [{"mods": "inner"}]} for name in ("first", "second")}
+    master.write("outer.sls", {**twice, "all": {"saltutil.apply": []}})
+    master.deploy("inner.sls", {"site": edit(tmp_path / "out", "text")})
+    result = by_tag(minion.call("state.top", "boot.sls"))
+    assert set(result) == {"first", "second", "all", "site", "second: site"}
+    assert result["site"]["changes"] and not result["second: site"]["changes"]

@@ -68,12 +68,12 @@ def test_expect_in_a_state_run_and_without_a_daemon(lab, master, minion, own):
     master.pillar()
     states = {
         "refresh": {"saltutil.refresh_pillar": [{"expect": "I@late:*"}]},
-        "sync": {"saltutil.sync_modules": [{"expect": ["modules.probe"]}]},
+        "sync": {"saltutil.sync_modules": [{"expect": ["modules.probe", "I@cli:*"]}]},
         "read": run("probe.pillar", "late"),
     }
     master.deploy("run.sls", states)
     before = master.compiles()
-    job = minion.begin("state.apply", "run")
+    job = minion.begin("state.apply", "run", pillar={"cli": "given"})
     until(lambda: master.compiles() - before >= 3 and minion.waiting() == 0)
     master.pillar(late="here")
     assert returned(by_id(job.value())["read"]) == "here"
@@ -121,6 +121,24 @@ def test_a_module_that_raises_fails_every_call_and_one_that_declines_none(resync
     }
     error = minion.fail("saltutil.sync_modules", expect="modules.needy", timeout=5)
     assert "still unmet: modules.needy (No module named 'x')" in error
+
+
+def test_a_sync_whose_code_does_not_load_is_taken_back(doomed, master, minion):
+    master.write("_modules/doomed.py", "")
+    master.deploy("_modules/app.py", "def v(): return 'works'")
+    minion.call("saltutil.sync_all", wait=True)
+    master.path("_modules/doomed.py").unlink()
+    master.write("_modules/app.py", "PORT = nope")
+    master.write("_clouds/driver.py", "def __virtual__(): return __active_provider_name__")
+    master.write("_states/wrap.py", "def __virtual__(): return 'file.managed' in __states__")
+    master.deploy("_modules/added.py", "def v(): return 1")
+    master.pillar(value="new")
+    assert "_modules/app.py raises NameError" in minion.fail("saltutil.sync_all", wait=True)
+    assert (minion.call("app.v"), minion.call("probe.pillar", "value")) == ("works", None)
+    assert doomed.exists() and "not available" in minion.fail("added.v")
+    master.write("_modules/app.py", "def v(): return 'mended'")
+    assert "not_loaded" not in minion.call("saltutil.sync_all", wait=True, details=True)
+    assert minion.call("app.v") == "mended" and not doomed.exists()
 
 
 @pytest.mark.one_line(3007)
@@ -243,6 +261,8 @@ def test_no_daemon_needs_proof(master, minion):
         assert minion.salt_call("saltutil.refresh_pillar", "wait=True").value() is True
         write(edited, {"sock_dir": "elsewhere"})
         error = minion.salt_call("saltutil.refresh_pillar", "wait=True").error()
+        other = "--local", "--id=other", "saltutil.refresh_pillar", "wait=True"
+        assert minion.salt_call(*other).value() is True
     finally:
         edited.unlink()
     assert minion.call("probe.pillar", "value") == "reached"

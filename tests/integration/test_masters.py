@@ -53,6 +53,7 @@ def test_two_active_masters_one_dead(master, second, own, tmp_path):
     assert cause(timeout=0) == "it has been silent since an earlier call"
     second.kill()
     set_value("survivor", master)
+    (minion.conf / "grains").write_text("role: web")
     assert "it is down" in cause(timeout=0)
     assert live.call("probe.pillar", "value") == "survivor"
     assert f"Master {second.host} was left out" in minion.log()
@@ -67,6 +68,7 @@ def test_two_active_masters_one_dead(master, second, own, tmp_path):
     set_value("back", master, second)
     second.start()
     minion.answers()
+    assert minion.call("match.grain", "role:web")
     assert cause() is None
     assert minion.call("probe.pillar", "value") == "back"
 

@@ -140,8 +140,7 @@ def test_a_grain_cannot_outlive_the_timeout(resync, master, minion, tmp_path):
     master.deploy("run.sls", states)
     minion.call("saltutil.sync_grains", wait=True)
     try:
-        # Through salt-call, because the daemon hangs too, and could not hand a return in.
-        state = by_id(minion.salt_call("state.apply", "run").result().value)["refresh"]
+        state = by_id(minion.begin("state.apply", "run").result().value)["refresh"]
     finally:
         slow.unlink()
     assert "timed out after 2 s waiting for this job's grains" in state["comment"]

@@ -35,7 +35,8 @@ def test_pending_names_what_a_sync_then_changes(doomed, master, minion):
     expected = {"pillar": ["db"], "grains": ["rack"], "modules": modules}
     with minion.tap() as bus:
         assert minion.call("saltutil.pending") == expected
-        assert minion.salt_call("saltutil.pending", "saltenv=base").value() == expected
+        from_a_shell = minion.command("salt_call", "saltutil.pending", "base", PATH="/usr/bin:/bin")
+        assert from_a_shell.value() == expected
     assert b"s3cret" not in bus and b"pillar_refresh" not in bus
     assert (on_disk(minion), minion.call("saltutil.hook_status")) == (files, status)
     assert (minion.call("probe.pillar", "db"), minion.call("probe.grain", "rack")) == ("old", "r1")

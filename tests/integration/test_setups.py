@@ -93,7 +93,9 @@ def test_tcp_transport(own, tmp_path):
 def test_whitelist_modules(master, own):
     minion = own.minion(master, whitelist_modules=["saltutil", "test", "probe", "config"])
     master.pillar(value="allowed")
-    assert minion.call("saltutil.sync_all", wait=True)
+    master.deploy("_modules/unlisted.py", "def v(): return 1")
+    details = minion.call("saltutil.sync_all", wait=True, details=True)
+    assert details["not_loaded"] == {"modules.unlisted": "whitelist_modules leaves it out"}
     assert minion.call("probe.pillar", "value") == "allowed"
 
 

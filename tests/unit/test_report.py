@@ -67,3 +67,4 @@ def test_pillar_values_are_masked_in_a_modules_text():
     pillar = {"db": [{"password": "hunter2\n", "port": 5432}], "short": "in"}
     text = "invalid literal 'hunter2\\n' at 5432"
     assert masked(text, pillar) == "invalid literal '***' at ***"
+    assert masked("no db_hunter2", pillar) == "no db_***"

@@ -22,9 +22,9 @@ def test_an_overtaken_sync_can_neither_write_nor_delete(tmp_path):
     assert (older.exclusive, newer.exclusive) == (True, False)
     (folder / "tool.py").write_text("newer")
     with pytest.raises(Overtaken):
-        files.install(older, copy, str(folder / "tool.py"))
+        files.Journal(older, False).install(copy, str(folder / "tool.py"))
     with pytest.raises(Overtaken):
-        files.remove(older, str(folder), ["tool.py"])
+        files.Journal(older, False).remove(str(folder), ["tool.py"])
     older.close()
     newer.close()
     assert {path.name: path.read_text() for path in folder.iterdir()} == {"tool.py": "newer"}
