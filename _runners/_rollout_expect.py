@@ -1,0 +1,57 @@
+"""Refuse a malformed ``expect`` on the master, before anything is fetched.
+
+The minions judge the conditions. This repeats their check of the syntax, because the master
+need not have the execution modules.
+"""
+
+from __future__ import annotations
+
+import re
+
+from salt.exceptions import SaltInvocationError
+
+_SYNCED_NAME = re.compile(r"[a-z_]+\.[^\s@]+")
+_MATCH = re.compile(r"(?P<engine>[GPIJLSE])(?P<delimiter>(?<=[GPIJ]).)?@(?P<pattern>.+)")
+
+
+def conditions(value: object) -> list[str]:
+    """Return the conditions in *value*, each of which is well formed."""
+    given = list(value) if isinstance(value, (list, tuple)) else [value]
+    texts = [each.strip() for each in given if isinstance(each, str) and each.strip()]
+    if not texts or len(texts) != len(given):
+        raise SaltInvocationError("expect must be a condition, or a list of conditions, as text")
+    for number, text in enumerate(texts, 1):
+        # The number stands in for the text, which may spell out a pillar value.
+        if not _SYNCED_NAME.fullmatch(text) and (fault := _compound_fault(text.split())):
+            raise SaltInvocationError(
+                f"expect: condition {number} is neither a synced name, such as modules.fresh, nor "
+                f"a compound match, such as I@db:host:*: {fault}"
+            )
+    return texts
+
+
+def _compound_fault(words: list[str]) -> str | None:
+    depth, needs_operand = 0, True
+    for number, word in enumerate(words, 1):
+        if needs_operand == (word in ("and", "or", ")")) or (word == ")" and not depth):
+            return f"word {number} is out of place"
+        depth += (word == "(") - (word == ")")
+        needs_operand = word in ("and", "or", "not", "(")
+        if not needs_operand and word != ")" and (fault := _match_fault(word)):
+            return f"word {number} {fault}"
+    return "it is incomplete" if needs_operand or depth else None
+
+
+def _match_fault(word: str) -> str | None:
+    match = _MATCH.fullmatch(word)
+    if match is None:
+        return "does not start with one of G@, P@, I@, J@, L@, S@ and E@"
+    engine, delimiter, pattern = match["engine"], match["delimiter"] or ":", match["pattern"]
+    if engine in "GPIJ" and delimiter not in pattern:
+        return f"has no '{delimiter}' between a key and a value"
+    if engine in "PJE":
+        try:
+            re.compile(pattern if engine == "E" else pattern.partition(delimiter)[2])
+        except re.error:
+            return "is not a valid regular expression"
+    return None

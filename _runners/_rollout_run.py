@@ -1,0 +1,149 @@
+"""One rollout from start to end, and what a person at the terminal sees of it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import signal
+import sys
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, TextIO
+
+from salt.exceptions import SaltException
+
+from . import _rollout_master as master
+from . import _rollout_report as report
+from ._rollout_arguments import Settings, parse
+from ._rollout_bus import SaltBus
+from ._rollout_fleet import Fleet, Patience
+from ._rollout_window import Outcome, Window
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    opts: dict[str, Any],
+    stock_functions: Collection[str],
+    tag: str | None,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> report.Result:
+    """Roll out, and return the result. Errors go into it, since Salt shows a traceback for them."""
+    from_salt_run = opts.get("fun") == "saltutil.rollout"
+    watched = from_salt_run and not opts.get("quiet") and not opts.get("async")
+    # With an outputter, standard output belongs to the result alone.
+    wants_data = bool(opts.get("output") or opts.get("output_file"))
+    screen = (sys.stderr if wants_data else sys.stdout) if watched else None
+    try:
+        settings = parse(args, kwargs, opts.get("arg", ()) if from_salt_run else ())
+        master.check(opts, settings)
+        with _Interrupt().handled() as interrupt, contextlib.closing(SaltBus(opts)) as bus:
+            progress = _Progress(bus, tag, screen)
+            fleet = Fleet(settings, bus, _patience(opts), progress.minion_ended)
+            result = _roll_out(opts, settings, stock_functions, fleet, interrupt)
+    except SaltException as exc:
+        result = report.result({}, error=str(exc))
+    except KeyboardInterrupt:
+        result = report.result({}, error="interrupted")
+    summary = str(result["summary"])
+    if screen is sys.stdout:
+        # The reader has seen a line for each minion, and the whole result would bury the failures.
+        return {"retcode": result["retcode"], "summary": summary}
+    if screen:
+        _show(summary, screen)
+    elif result["retcode"]:
+        # A reactor drops the result, so this line may be the only sign of the failure.
+        log.warning("saltutil.rollout failed. %s", result["error"] or summary.split("\n")[0])
+    return result
+
+
+def _roll_out(
+    opts: dict[str, Any],
+    settings: Settings,
+    stock_functions: Collection[str],
+    fleet: Fleet,
+    interrupt: _Interrupt,
+) -> report.Result:
+    prepared, error = None, None
+    try:
+        # Behind a syndic are minions that the master cannot list.
+        if fleet.window.total or opts["order_masters"]:
+            prepared = master.prepare(opts, settings, stock_functions)
+            interrupt.at_once = False
+            fleet.run(prepared.served, lambda: interrupt.asked)
+    except KeyboardInterrupt:
+        interrupt.asked = True
+    except (SaltException, OSError) as exc:
+        error = str(exc)
+    interrupt.at_once = False
+    if error or interrupt.asked:
+        fleet.abandon("interrupted" if interrupt.asked else "there was an error on the master")
+    return report.result(
+        fleet.window.final_outcomes(),
+        test=settings.test,
+        error=error,
+        stopped=fleet.window.closed_because,
+        master=prepared.changes if prepared else None,
+    )
+
+
+def _patience(opts: dict[str, Any]) -> Patience:
+    """Give a silent minion as long as the ``salt`` command does."""
+    gather = opts["gather_job_timeout"]
+    syndics = opts["timeout"] + opts["syndic_wait"] if opts["order_masters"] else 0
+    return Patience(roll_call=opts["timeout"] + gather, after_timeout=gather, unexpected=syndics)
+
+
+class _Progress:
+    """Fires the runner's progress events.
+
+    Salt's own helper would also print each one to standard output, and spoil ``--out=json``.
+    """
+
+    def __init__(self, bus: SaltBus, tag: str | None, screen: TextIO | None) -> None:
+        self._bus, self._tag, self._screen = bus, tag, screen
+
+    def minion_ended(self, minion: str, outcome: Outcome, window: Window) -> None:
+        message = f"[{len(window.outcomes)}/{window.total}] {report.line(minion, outcome)}"
+        if self._tag:
+            data: dict[str, object] = {"message": message, "id": minion, "status": outcome.status}
+            self._bus.fire(f"{self._tag}/progress", data)
+        if self._screen and not _show(message, self._screen):
+            self._screen = None
+
+
+def _show(text: str, screen: TextIO) -> bool:
+    """Print to the terminal. A reader that has gone away must not end the rollout halfway."""
+    try:
+        print(text, file=screen, flush=True)
+    except OSError as exc:
+        log.info("saltutil.rollout cannot show its progress: %s", exc)
+        return False
+    return True
+
+
+class _Interrupt:
+    """Takes over Ctrl-C and SIGTERM, on which salt-run would exit 0 and say nothing.
+
+    While minions are working, the first signal only sets ``asked``, so that the rollout stops
+    at a point where it knows how each of them stands.
+    """
+
+    def __init__(self) -> None:
+        self.asked, self.at_once = False, True
+
+    @contextlib.contextmanager
+    def handled(self) -> Iterator[_Interrupt]:
+        # Only the main thread can set handlers, and the reactor runs its runners in others.
+        in_main = threading.current_thread() is threading.main_thread()
+        with contextlib.ExitStack() as restore:
+            for number in (signal.SIGINT, signal.SIGTERM) if in_main else ():
+                if signal.getsignal(number) is not signal.SIG_IGN:
+                    restore.callback(signal.signal, number, signal.signal(number, self._handle))
+            yield self
+
+    def _handle(self, number: int, frame: object) -> None:
+        again, self.asked = self.asked, True
+        if again or self.at_once:
+            raise KeyboardInterrupt

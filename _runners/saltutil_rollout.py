@@ -1,0 +1,106 @@
+"""Adds ``rollout`` to Salt's ``saltutil`` runner.
+
+The file has a name of its own, because one called ``saltutil.py`` would hide the stock runner.
+The work is done by its ``_rollout_*`` siblings, which Salt's loader passes over.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import os
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
+from salt.exceptions import SaltRunnerError
+
+if TYPE_CHECKING:
+    __opts__: dict[str, Any]
+    __context__: dict[str, object]
+    __salt__: dict[str, types.FunctionType]
+
+__virtualname__ = "saltutil"
+
+
+def __virtual__() -> str:
+    return __virtualname__
+
+
+# The signature names nothing, for two reasons. salt-run exits 0 when an argument does not fit
+# it. And a salt.runner state fills in any "saltenv" that it finds there, so the minions would
+# ignore their top file and lose the modules of other environments.
+def rollout(*args: object, **kwargs: object) -> dict[str, object]:
+    """
+    Make what was just pushed live on every targeted minion, or fail and say where it is not.
+
+    Updates the file server and git_pillar, clears the file lists, syncs the master's own
+    modules, and has each minion run a waiting ``saltutil.sync_all``.
+
+    target
+        The minions. Required; it can be given without its name.
+
+    tgt_type : compound
+        How to read the target.
+
+    saltenv
+        The environments whose modules the minions sync. By default, those of the top file.
+
+    batch : 50
+        How many minions work at a time: a number, or a percentage such as ``10%``.
+
+    timeout : 120
+        Seconds for each minion, or 0 for no limit.
+
+    max_failures
+        Start no more minions once this many have failed. By default, go on to the end.
+
+    commit
+        The hash of a commit that gitfs or git_pillar must have fetched.
+
+    expect
+        One condition or a list, as for ``saltutil.sync_all``, that must hold on each minion.
+
+    test : False
+        Update the master, but only report what is pending on each minion.
+
+    CLI Example:
+
+    .. code-block:: bash
+
+        salt-run saltutil.rollout 'web*' batch=50 max_failures=3 commit=$(git rev-parse HEAD)
+    """
+    # Salt gives a job's tag only to the file that holds the first function of each runner.
+    names = [name for name in __salt__ if name.startswith("saltutil.")]
+    tag = __salt__[names[0]].__globals__.get("__tag__")
+    result: dict[str, object] = _sibling("run").run(dict(__opts__), names, tag, args, kwargs)
+    # salt-run takes its exit code from the result, but a salt.runner state looks here.
+    __context__["retcode"] = result["retcode"]
+    return result
+
+
+def _sibling(name: str) -> types.ModuleType:
+    """Import a sibling file, through a package that is named after the files now on disk.
+
+    An upgrade changes the name, so the reactor never runs stale code from its cache.
+    """
+    folder = os.path.dirname(__file__)
+    files = sorted(
+        (entry.path, entry.stat().st_size, entry.stat().st_mtime_ns)
+        for entry in os.scandir(folder)
+        if entry.name.startswith("_rollout_")
+    )
+    build = "_saltutil_rollout_" + hashlib.sha256(ascii(files).encode()).hexdigest()[:12]
+    if build not in sys.modules:
+        package = types.ModuleType(build)
+        package.__path__ = [folder]
+        sys.path_importer_cache.pop(folder, None)
+        sys.modules.setdefault(build, package)
+    try:
+        return importlib.import_module(f"{build}._rollout_{name}")
+    except ImportError as exc:
+        raise SaltRunnerError(
+            f"saltutil.rollout in {folder} is incomplete or does not fit this Salt ({exc}). Serve "
+            "every _runners/_rollout_*.py file of the release, allow them in extmod_whitelist, "
+            "and run 'salt-run saltutil.sync_runners'."
+        ) from exc

@@ -1,0 +1,67 @@
+"""The arguments of a rollout, as people type them."""
+
+import shlex
+
+import pytest
+import salt.utils.args
+from salt.exceptions import SaltInvocationError
+
+from _runners._rollout_arguments import Batch, parse
+
+
+def typed(line):
+    words = shlex.split(line)
+    return parse(*salt.utils.args.parse_input(words, condition=False), words)
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "value"),
+    [
+        ("'G@os:Debian and web*'", "target", "G@os:Debian and web*"),
+        ("target='*'", "target", "*"),
+        ("007", "target", "007"),
+        ("a,b tgt_type=list", "target", ["a", "b"]),
+        ("'[a, 7]' tgt_type=list", "target", ["a", "7"]),
+        ("a batch=10%", "batch", Batch(10, is_percentage=True)),
+        ("a batch='\"3\"'", "batch", Batch(3)),
+        ("a test=true", "test", True),
+        ("a test=No", "test", False),
+        ("a timeout=0.5", "timeout", 0.5),
+        ("a saltenv=1.10", "saltenv", "1.10"),
+        ("a saltenv=[base,dev]", "saltenv", "base,dev"),
+        ("a commit=0012345", "commit", "0012345"),
+        ("a commit=0b10101", "commit", "0b10101"),
+        (f"a commit={'1' * 40}", "commit", "1" * 40),
+        ("a commit=ABCDEF0", "commit", "abcdef0"),
+        ("a max_failures=None", "max_failures", None),
+        ("a expect=modules.fresh", "expect", ["modules.fresh"]),
+        ("a 'expect=not ( G@a:b or I|@c|d )'", "expect", ["not ( G@a:b or I|@c|d )"]),
+    ],
+)
+def test_accepted(line, name, value):
+    assert getattr(typed(line), name) == value
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("", "a target is required"),
+        ("a b", "give one target"),
+        ("[a,b]", "tgt_type=list"),
+        ("a bacth=1", "unknown argument bacth"),
+        ("a tgt_type=regex", "tgt_type must"),
+        *((f"a batch={bad}", "batch must") for bad in ("", 0, -1, 1.5, "0%", "101%", "True")),
+        *((f"a timeout={bad}", "timeout must") for bad in (-1, "soon", "nan", "True")),
+        *((f"a max_failures={bad}", "max_failures must") for bad in (0, "10%", "True")),
+        *((f"a commit={bad}", "commit must") for bad in ("", "main", "abc")),
+        ("a saltenv=", "saltenv must"),
+        ("a test=maybe", "test must"),
+        *(
+            (f"a 'expect={bad}'", "expect")
+            for bad in ("", "[]", 1, "fresh", "G@role", "E@(", "G@a:b and", "( G@a:b", "L@a L@b")
+        ),
+    ],
+)
+def test_refused(line, complaint):
+    with pytest.raises(SaltInvocationError, match=complaint):
+        typed(line)
