@@ -1,4 +1,4 @@
-"""Shows Salt's loader where pip has put ``_modules`` and ``_states``."""
+"""Shows Salt's loader where pip has put ``_modules``, ``_states`` and ``_runners``."""
 
 from __future__ import annotations
 
@@ -9,5 +9,5 @@ def loader_dirs() -> dict[str, list[str]]:
     """The ``salt.loader`` entry point. An editable install keeps the folders apart, so ask."""
     return {
         kind: list(importlib.import_module(f"{__name__}.{kind}").__path__)
-        for kind in ("modules", "states")
+        for kind in ("modules", "states", "runners")
     }

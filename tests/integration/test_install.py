@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests.lab import Lab, own_files
+from tests.lab.fleet import rollout, runner_files
 from tests.lab.routes import Route, needs_git
 
 
@@ -23,9 +24,10 @@ def test_gitfs_serves_the_code_and_nothing_else():
         route = Route("gitfs", lab)
         master = route.started(route.master())
         minion = lab.minion(master).start()
-        ours = {f"{path.parent.name}/{path.name}" for path in own_files()}
+        ours = {f"{path.parent.name}/{path.name}" for path in [*own_files(), *runner_files()]}
         assert set(minion.call("cp.list_master")) == {*ours, "_modules/probe.py"}
-        minion.deliver()
+        master.command("salt_run", "saltutil.sync_runners").value()
+        assert list(rollout(master, "*").value()["live"]) == [minion.id]
         works(master, minion)
 
 
@@ -44,6 +46,7 @@ def test_pip(name):
         master = route.started(route.master())
         minion = lab.minion(master).start()
         works(master, minion)
+        assert list(rollout(master, "*").value()["live"]) == [minion.id]
         assert list(minion.extmods.rglob("*saltutil*")) == []
         if name == "git-url":
             return

@@ -4,16 +4,26 @@ from .daemons import REPO, own_files, write
 from .routes import commit, run
 
 
+def runner_files():
+    return sorted(REPO.glob("_runners/*.py"))
+
+
+def rollout(master, *arguments):
+    """Start ``salt-run saltutil.rollout --out=json``."""
+    return master.command("salt_run", "saltutil.rollout", *arguments)
+
+
 class Fleet:
-    def __init__(self, lab, name, **config):
+    def __init__(self, lab, name, runner=False, **config):
         self.lab, self.minions = lab, []
         self.work, self.bare = lab.root / f"{name}-work", lab.root / f"{name}.git"
         run("git", "init", "--bare", "--initial-branch=main", self.bare)
         self.url = self.bare.as_uri()
         shipped = REPO / "examples/orch/push_to_live.sls"
+        code = [*own_files(), *(runner_files() if runner else ())]
         self.push(
             {
-                **{f"salt/{path.relative_to(REPO)}": path.read_text() for path in own_files()},
+                **{f"salt/{path.relative_to(REPO)}": path.read_text() for path in code},
                 "salt/orch/push_to_live.sls": shipped.read_text(),
                 "pillar/top.sls": "'{{ saltenv }}': {'*': [app]}",
                 "pillar/app.sls": "release: none",
@@ -26,7 +36,6 @@ class Fleet:
         self.master = lab.master(
             relay=False,
             fileserver_backend=["gitfs"],
-            fileserver_list_cache_time=20,
             gitfs_remotes=[self.url],
             gitfs_root="salt",
             gitfs_base="main",
@@ -38,6 +47,8 @@ class Fleet:
         ).start()
         self.master.command("salt_run", "fileserver.update").value()
         self.master.command("salt_run", "git_pillar.update").value()
+        if runner:
+            self.master.command("salt_run", "saltutil.sync_runners").value()
 
     def push(self, files, branch="main"):
         if self.work.exists():
@@ -63,5 +74,6 @@ class Fleet:
         return run("git", "rev-parse", "HEAD", cwd=self.work).strip()
 
     def roll_out(self, settings="{}"):
+        """Start the orchestration, which needs no runner."""
         arguments = "state.orchestrate", "orch.push_to_live", f"pillar={settings}"
         return self.master.command("salt_run", *arguments)
