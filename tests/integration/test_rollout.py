@@ -1,0 +1,355 @@
+"""``salt-run saltutil.rollout`` on real daemons. The tests share one master and three minions."""
+
+import contextlib
+import json
+import pathlib
+import signal
+
+import pytest
+import salt.utils.event
+import yaml
+
+from tests.lab import REPO, Lab, own_files, until
+from tests.lab.fleet import Fleet, rollout, runner_files
+from tests.lab.manual import example
+from tests.lab.routes import needs_git, run
+
+SECRET = "s3cr3t-value"
+TOP = "base: {'*': []}\nprod: {'I@tier:prod': []}"
+
+
+class Site:
+    """A master with default list caching and a pillar cache, and minions that began as stock."""
+
+    def __init__(self, lab):
+        # The short waits are for the test of silent minions.
+        self.master = lab.master(
+            relay=False,
+            pillar_cache=True,
+            timeout=2,
+            gather_job_timeout=2,
+        )
+        self.master.serve([*own_files(), *runner_files()])
+        self.master.write("_modules/probe.py", (REPO / "tests/lab/probe.py").read_text())
+        self.master.write("_modules/only_prod.py", "def here(): return True", env="prod")
+        self.master.write("top.sls", TOP)
+        self.master.start()
+        self.minions = [lab.minion(self.master).launch() for _ in range(3)]
+        self.delivered = self.master.command("salt_run", "saltutil.sync_runners").value()
+        self.ids = [minion.ready().id for minion in self.minions]
+        self.first = self.roll("*")
+
+    def roll(self, *arguments):
+        result = rollout(self.master, *arguments).result()
+        assert isinstance(result.value, dict), result.value
+        assert result.ok == (result.value["retcode"] == 0)
+        return result.value
+
+    def live(self, *arguments):
+        result = self.roll(*arguments)
+        assert result["retcode"] == 0, result["summary"]
+        return result["live"]
+
+    def watch(self, *arguments):
+        """Start a rollout as a person does, with no outputter."""
+        conf = f"-c{self.master.conf}"
+        return self.master.lab.spawn("salt_run", conf, "saltutil.rollout", *arguments)
+
+    @contextlib.contextmanager
+    def gate(self, minion_id, folder):
+        """Hold up one minion's sync as it reads the top file. Give a function to wait for that."""
+        flag = folder / "gate"
+        pause = f"{{% do salt['probe.paused']('{flag}', 'test.true') %}}"
+        self.master.write(
+            "top.sls", f"{{% if grains.id == '{minion_id}' %}}{pause}{{% endif %}}{TOP}"
+        )
+        try:
+            yield lambda: until(flag.exists, "the gate")
+        finally:
+            self.master.write("top.sls", TOP)
+            flag.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def heard(master, suffix):
+    """Give a function that waits for the next runner event whose tag ends in *suffix*."""
+    with salt.utils.event.get_master_event(master.opts, master.opts["sock_dir"]) as events:
+
+        def next_one():
+            event = events.get_event(120, f"salt/run/*/{suffix}", match_type="fnmatch", full=True)
+            assert event, f"no {suffix} event came"
+            return event
+
+        yield next_one
+
+
+@pytest.fixture(scope="module")
+def shared_site():
+    with Lab() as lab:
+        yield Site(lab)
+
+
+@pytest.fixture
+def site(shared_site):
+    yield shared_site
+    shared_site.master.pillar()
+
+
+def test_stock_minions_get_the_override_and_the_stock_runner_stays(site):
+    assert "runners.saltutil_rollout" in site.delivered
+    assert site.first["retcode"] == 0, site.first["summary"]
+    assert sorted(site.first["live"]) == site.ids
+    assert all("modules.saltutil" in each["synced"] for each in site.first["live"].values())
+    assert all(minion.call("saltutil.hook_status")["hook"] for minion in site.minions)
+    assert site.master.command("salt_run", "saltutil.sync_modules").value() == []
+
+
+def test_it_sees_past_warm_caches_at_one_compile_each(site):
+    master = site.master
+    for version, action in (("one", "added"), ("two", "changed")):
+        for minion in site.minions:
+            minion.call("cp.list_master")
+        master.write("_modules/lookup.py", f"def site(): return '{SECRET}-{version}'")
+        master.write("app.sls", "site: {{ salt['lookup.site']() }}", tree="pillar")
+        before = master.compiles()
+        result = site.roll("*")
+        assert master.compiles() - before == 3, action
+        assert result["master"]["synced"] == ["modules.lookup"]
+        changes = {"pillar": ["site"], "grains": [], "synced": ["modules.lookup"], "removed": []}
+        assert result["live"] == dict.fromkeys(site.ids, changes), result["summary"]
+        assert SECRET not in json.dumps(result)
+        for minion in site.minions:
+            assert minion.call("lookup.site") == f"{SECRET}-{version}"
+            assert minion.matches("I", f"site:{SECRET}-{version}")
+
+
+@pytest.mark.one_line(3007)
+def test_once_is_enough_to_move_to_another_environment(site):
+    minion = site.minions[0]
+    site.master.pillar(tier="prod")
+    assert site.live(minion.id)[minion.id]["synced"] == ["modules.only_prod"]
+    assert minion.call("only_prod.here") is True
+    site.master.pillar()
+    assert site.live(minion.id)[minion.id]["removed"] == ["modules.only_prod"]
+
+
+def test_a_broken_pillar_stops_at_max_failures_and_one_run_mends_it(site):
+    master, first = site.master, site.minions[0]
+    doomed = master.write("_modules/doomed.py", "def here(): return True")
+    site.live(first.id)
+    master.write("app.sls", f"key: {SECRET}\n  broken: [", tree="pillar")
+    with heard(master, "progress") as progress:
+        result = site.roll("*", "batch=1", "max_failures=1")
+        event = progress()["data"]
+    ((failed, cause),) = result["failed"].items()
+    assert "the pillar failed to render" in cause
+    assert (result["retcode"], result["live"]) == (1, {})
+    assert sorted([failed, *result["not_tried"]]) == site.ids
+    assert (event["id"], event["status"]) == (failed, "failed")
+    assert SECRET not in json.dumps(event)
+
+    # A refresh that does not wait leaves the broken pillar in the daemon.
+    first.call("saltutil.refresh_pillar", clean_cache=True)
+    until(lambda: first.call("probe.pillar", "_errors"), "the broken pillar")
+    master.pillar(key="mended")
+    doomed.unlink()
+    assert site.live(first.id)[first.id]["removed"] == ["modules.doomed"]
+    assert first.matches("I", "key:mended")
+
+
+def test_a_slow_minion_holds_one_place_and_ctrl_c_says_where_it_stood(site, tmp_path):
+    slow, *others = site.ids
+    with site.gate(slow, tmp_path) as reached:
+        process = site.watch("*", "batch=2")
+        lines = [process.stdout.readline().split(":")[:2] for _ in others]
+        assert sorted([head.split()[1], status] for head, status in lines) == [
+            [name, " live"] for name in others
+        ]
+        reached()
+        process.send_signal(signal.SIGINT)
+        out, _ = process.communicate(timeout=60)
+    assert process.returncode == 1
+    assert "Minions: 2 of 3 live, 1 unfinished" in out
+    assert f"Unfinished: {slow}" in out
+    until(lambda: not site.minions[0].call("saltutil.running"), "the job to end")
+
+
+@pytest.mark.one_line(3007)
+def test_silent_minions_are_named_and_hold_up_nobody(site, tmp_path):
+    stalled, frozen, healthy = site.minions
+    with contextlib.ExitStack() as stack:
+        reached = stack.enter_context(site.gate(stalled.id, tmp_path))
+        stack.callback(frozen.signal, signal.SIGCONT)
+        stack.callback(stalled.signal, signal.SIGCONT)
+        frozen.signal(signal.SIGSTOP)
+        command = rollout(site.master, "*", "batch=2", "timeout=8")
+        reached()
+        stalled.signal(signal.SIGSTOP)
+        result = command.result()
+    assert not result.ok
+    assert list(result.value["live"]) == [healthy.id]
+    assert result.value["no_answer"][frozen.id] == "it did not answer a ping"
+    assert "did not return" in result.value["no_answer"][stalled.id]
+    until(lambda: not stalled.call("saltutil.running"), "the job to end")
+
+
+def test_a_state_fails_when_the_rollout_does_and_keeps_the_top_file(site):
+    minion = site.minions[1]
+    site.master.pillar(tier="prod")
+    good = example("rollout-state", {"web*": minion.id})
+    bad = "nobody: {salt.runner: [{name: saltutil.rollout}, {target: nobody}]}"
+    site.master.deploy("release.sls", f"{bad}\n{good}")
+    result = site.master.command("salt_run", "state.orchestrate", "release").result()
+    (states,) = result.value["data"].values()
+    states = {state["__id__"]: state for state in states.values()}
+    assert not result.ok
+    assert states["nobody"]["result"] is False
+    assert states["nobody"]["changes"]["return"]["error"] == "no minion matches the target"
+    assert states["roll out"]["result"] is True
+    assert minion.call("only_prod.here") is True
+    site.master.pillar()
+    site.live(minion.id)
+
+
+@pytest.mark.one_line(3008)
+def test_bad_input_exits_non_zero_and_touches_nothing(site):
+    master = site.master
+    broken = master.write("_pillar/broken.py", "def ext_pillar(:")
+    try:
+        before = master.requests()["_file_list"]
+        assert "unknown argument bacth" in site.roll("*", "bacth=1")["error"]
+        assert "neither" in site.roll("*", "commit=abcdef0")["error"]
+        assert site.roll("nobody")["error"] == "no minion matches the target"
+        result = site.roll("*")
+    finally:
+        broken.unlink()
+    assert "_pillar/broken.py has a syntax error" in result["error"]
+    assert result["not_tried"] == site.ids
+    assert master.requests()["_file_list"] == before
+
+
+def test_a_dry_run_reports_what_is_pending_and_changes_no_minion(site):
+    minion = site.minions[2]
+    site.live(minion.id)
+    site.master.pillar(dry=SECRET)
+    site.master.write("_modules/dry.py", "def here(): return True")
+    result = site.roll(minion.id, "test=true")
+    assert result["retcode"] == 0, result["summary"]
+    assert result["pending"] == {
+        minion.id: {"pillar": ["dry"], "grains": [], "modules": ["modules.dry"]}
+    }
+    assert minion.call("probe.pillar", "dry") is None
+    assert not (minion.extmods / "modules/dry.py").exists()
+
+
+def test_expect_is_judged_on_the_minion(site):
+    minion = site.minions[2]
+    site.master.pillar(db={"host": "here"})
+    assert list(site.live(minion.id, "expect=[modules.probe, 'I@db:host:*']")) == [minion.id]
+    result = site.roll(minion.id, "expect=modules.absent", "timeout=3", "saltenv=base")
+    assert "modules.absent" in result["failed"][minion.id]
+
+
+@pytest.mark.one_line(3006)
+def test_once_is_enough_when_only_the_new_environment_meets_expect(site):
+    minion = site.minions[2]
+    site.master.pillar(tier="prod")
+    assert list(site.live(minion.id, "expect=modules.only_prod", "timeout=16")) == [minion.id]
+
+
+@pytest.fixture(scope="module")
+def fleet():
+    with Lab() as lab:
+        reactor = yaml.safe_load((REPO / "examples/master.d/rollout.conf").read_text())
+        fleet = Fleet(lab, "fleet", runner=True, **reactor)
+        fleet.grow(1, pillarenv="base")
+        yield fleet
+
+
+@needs_git
+def test_a_push_goes_live_from_git_and_a_new_branch_is_served(fleet):
+    (minion,) = fleet.minions
+    commit = fleet.release("one")
+    rollout(fleet.master, "*", f"commit={commit}").value()
+    assert minion.call("one.says") == ["one", "tower-one"]
+    commit = fleet.release("feature", "feature")
+    rollout(fleet.master, "*", "saltenv=feature", f"commit={commit[:8]}").value()
+    assert minion.call("feature.says") == ["one", "tower-one"]
+
+
+@needs_git
+@pytest.mark.one_line(3008)
+def test_a_fetch_that_fails_stops_the_rollout(fleet):
+    def error(*arguments):
+        result = rollout(fleet.master, "*", *arguments).result()
+        assert not result.ok
+        assert result.value["not_tried"] == [fleet.minions[0].id]
+        return result.value["error"]
+
+    assert f"has commit {'a1' * 20} after" in error(f"commit={'a1' * 20}")
+    assert "has commit 0012345 after" in error("commit=0012345")
+    gone = fleet.bare.rename(fleet.bare.with_suffix(".gone"))
+    try:
+        assert "could not fetch gitfs remote" in error()
+    finally:
+        gone.rename(fleet.bare)
+    fleet.master.command("salt_run", "fileserver.lock").value()
+    locks = list(pathlib.Path(fleet.master.opts["cachedir"]).glob("gitfs/work/*/_/update.lk"))
+    try:
+        # Salt removes the lock of a process that has ended, so give it that of a live one.
+        for lock in locks:
+            rest = lock.read_text().partition("\n")[2]
+            lock.write_text(f"{fleet.master.process.pid}\n{rest}")
+        assert "stayed locked" in error("timeout=1")
+    finally:
+        for lock in locks:
+            lock.unlink(missing_ok=True)
+
+
+@needs_git
+def test_the_reactor_rolls_out_on_a_push_and_keeps_its_text_as_text(fleet):
+    (minion,) = fleet.minions
+    reaction = (REPO / "examples/reactor/push.sls").read_text().replace('"ci"', f'"{minion.id}"')
+    fleet.push({"salt/reactor/push.sls": reaction})
+    rollout(fleet.master, "*").value()
+    commit = fleet.release("pushed")
+
+    def react(text):
+        with heard(fleet.master, "ret") as ended:
+            minion.call("event.send", "deploy/push", commit=text)
+            return ended()["data"]
+
+    odd = "x'\"\n      - test: {{ 1 + 1 }} # é"
+    refused = react(odd)
+    assert refused["fun_args"] == [{"target": "*", "max_failures": 3, "commit": odd}]
+    assert "commit must be" in refused["return"]["error"]
+    assert refused["success"] is False
+    assert react(commit)["success"] is True
+    assert minion.call("pushed.says") == ["pushed", "tower-pushed"]
+
+
+@needs_git
+@pytest.mark.one_line(3006)
+def test_each_branch_of_an_env_remote_is_fetched(fleet):
+    master = fleet.lab.master(
+        relay=False,
+        pillar_roots={},
+        git_pillar_base="main",
+        ext_pillar=[{"git": [{f"__env__ {fleet.url}": [{"root": "pillar"}]}]}],
+    )
+    master.serve([*own_files(), *runner_files()])
+    minion = fleet.lab.minion(master.start(), pillarenv="dev").launch()
+    master.command("salt_run", "saltutil.sync_runners").value()
+    minion.ready()
+    run("git", "checkout", "-q", "dev", cwd=fleet.work)
+    commit = fleet.release("on_dev", "dev")
+    rollout(master, "*", f"commit={commit}").value()
+    assert minion.call("match.pillar", "release:on_dev") is True
+
+
+@pytest.mark.one_line(3008)
+def test_it_says_so_when_the_master_is_down():
+    with Lab() as lab:
+        master = lab.master(relay=False, runner_dirs=[str(REPO / "_runners")])
+        (master.root / "cache/proc").mkdir(parents=True)  # as a master that has run leaves it
+        assert "the master is not running" in rollout(master, "*").error()
