@@ -10,8 +10,12 @@ import re
 
 from salt.exceptions import SaltInvocationError
 
-_SYNCED_NAME = re.compile(r"[a-z_]+\.[^\s@]+")
-_MATCH = re.compile(r"(?P<engine>[GPIJLSE])(?P<delimiter>(?<=[GPIJ]).)?@(?P<pattern>.+)")
+_FORMS = (
+    "beacons|clouds|engines|executors|grains|log_handlers|matchers|modules|output|pillar|proxy|"
+    "renderers|resources|returners|sdb|serializers|states|thorium|tops|utils|wrapper"
+)
+_SYNCED_NAME = re.compile(rf"(?:{_FORMS})(?:\.[\w-]+)+")
+_MATCH = re.compile(r"(?P<engine>[GPIJLNSERTM])(?P<delimiter>(?<=[GPIJ]).)?@(?P<pattern>.+)")
 
 
 def conditions(value: object) -> list[str]:
@@ -33,22 +37,29 @@ def conditions(value: object) -> list[str]:
 def _compound_fault(words: list[str]) -> str | None:
     depth, needs_operand = 0, True
     for number, word in enumerate(words, 1):
+        if word == "not":  # It may also follow an operand, where Salt reads it as "and not".
+            needs_operand = True
+            continue
         if needs_operand == (word in ("and", "or", ")")) or (word == ")" and not depth):
             return f"word {number} is out of place"
         depth += (word == "(") - (word == ")")
-        needs_operand = word in ("and", "or", "not", "(")
+        needs_operand = word in ("and", "or", "(")
         if not needs_operand and word != ")" and (fault := _match_fault(word)):
             return f"word {number} {fault}"
-    return "it is incomplete" if needs_operand or depth else None
+    if needs_operand or depth:
+        return "it is incomplete"
+    return None if any("@" in word for word in words) else "it has no matcher such as G@ or I@"
 
 
 def _match_fault(word: str) -> str | None:
     match = _MATCH.fullmatch(word)
+    if _SYNCED_NAME.fullmatch(word):
+        return "is a synced name, which has to be an item of its own in a list"
     if match is None:
-        return "does not start with one of G@, P@, I@, J@, L@, S@ and E@"
+        return "is neither a matcher nor a glob" if set(word) & set("@(),") else None
     engine, delimiter, pattern = match["engine"], match["delimiter"] or ":", match["pattern"]
-    if engine in "GPIJ" and delimiter not in pattern:
-        return f"has no '{delimiter}' between a key and a value"
+    if engine in "GPIJ" and not all(pattern.partition(delimiter)):
+        return f"needs a key and a value, as in key{delimiter}*"
     if engine in "PJE":
         try:
             re.compile(pattern if engine == "E" else pattern.partition(delimiter)[2])

@@ -48,22 +48,22 @@ def plan(settings: Settings, served: Served) -> Plan:
 
 
 def _dry_run(settings: Settings) -> Plan:
-    reply = yield Job("saltutil.pending", _saltenv(settings.saltenv))
+    reply = yield Job("saltutil.pending", _chosen(settings))
     if not reply.ok and "'saltutil.pending' is not available" in _cause(reply):
         return Outcome(
             "failed", "it has no saltutil.pending: its saltutil-wait is missing or too old"
         )
     if not reply.ok or not isinstance(reply.value, Mapping):
         return Outcome("failed", _cause(reply))
+    if unmet := _names(reply.value, "unmet"):
+        return Outcome("failed", f"expect would be unmet: {'; '.join(unmet)}")
     pending = {kind: _names(reply.value, kind) for kind in ("pillar", "grains", "modules")}
     return Outcome("pending", report=pending)
 
 
 def _go_live(settings: Settings, served: Served) -> Plan:
     arguments = {"wait": True, "details": True, "clean_pillar_cache": True}
-    full = Job("saltutil.sync_all", {**arguments, **_saltenv(settings.saltenv)})
-    if settings.expect:
-        full = full._replace(arguments={**full.arguments, "expect": settings.expect})
+    full = Job("saltutil.sync_all", {**arguments, **_chosen(settings)})
     # A sync chooses its environments by the pillar and grains that it is about to replace.
     may_move = settings.saltenv is None and len(served.environments) > 1
     # A condition that only the new environment meets would otherwise use up all of the time.
@@ -126,6 +126,14 @@ def _undeliverable(settings: Settings, served: Served) -> str:
             "there, and the minion's extmod_whitelist"
         )
     return f"its saltutil.sync_all does not take {needs}, and {why}"
+
+
+def _chosen(settings: Settings) -> dict[str, object]:
+    """Pass on only what the caller gave, because an older minion refuses ``expect``."""
+    return {
+        **_saltenv(settings.saltenv),
+        **({"expect": settings.expect} if settings.expect else {}),
+    }
 
 
 def _saltenv(saltenv: str | None) -> dict[str, object]:

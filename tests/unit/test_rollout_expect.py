@@ -5,12 +5,12 @@ import pytest
 from hypothesis import strategies as st
 from salt.exceptions import SaltInvocationError
 
+from _modules import _saltutil_core_expect as minion_side
 from _runners._rollout_expect import conditions
-
-minion_side = pytest.importorskip("_modules._saltutil_core_expect")
 
 WORDS = [
     *("and", "or", "not", "(", ")", "modules.fresh", "fresh", "web*", "N@group", "G@", "(G@a:b)"),
+    *("G@a:", "G@:b", "a,b", "web.example.com", "runners.x", "modules.a*", "X@a", "T@a", "R@%a"),
     *("G@a:b", "G@a", "G|@a|b", "G|@a:b", "I@db:host:*", "I@mail:a@b", "G@@a@b", "Gx@axb"),
     *(
         "P@a:b.*",
@@ -38,7 +38,8 @@ def accepts(parse, value):
 
 @pytest.mark.parametrize("value", [*WORDS, " modules.fresh ", "not not G@a:b", 1, True, {}, [1]])
 def test_each_word(value):
-    assert accepts(conditions, value) == accepts(minion_side.parse, value)
+    for each in (value, f"G@a:b and {value}"):
+        assert accepts(conditions, each) == accepts(minion_side.parse, each)
 
 
 @hypothesis.settings(max_examples=500)

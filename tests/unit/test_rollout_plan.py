@@ -107,6 +107,12 @@ def test_a_dry_run_only_asks():
     assert report.result({"m": outcome}, test=True)["retcode"] == 0
 
 
+def test_a_dry_run_fails_where_expect_would():
+    outcome, jobs = run([Answer({"unmet": ["modules.new"]})], test=True, expect="modules.new")
+    assert jobs[0]["expect"] == ["modules.new"]
+    assert outcome == Outcome("failed", "expect would be unmet: modules.new")
+
+
 def test_a_render_error_goes_to_the_caller_only():
     failed = Outcome("failed", "master a: the pillar failed to render: key: secret\nmore secret")
     assert report.line("m", failed) == "m: failed: master a: the pillar failed to render"
