@@ -45,7 +45,8 @@ class SaltBus:
     def __init__(self, opts: dict[str, Any]) -> None:
         _check_master(opts)
         self._opts = opts
-        self._returns: queue.SimpleQueue[Return | Exception] = queue.SimpleQueue()
+        # Not a SimpleQueue: on Python 3.10, its get can block for ever when the timeout is short.
+        self._returns: queue.Queue[Return | Exception] = queue.Queue()
         self._functions: set[str] = set()
         self._tag = f"saltutil-wait/rollout/{uuid.uuid4().hex}"
         self._listening, self._closing = threading.Event(), threading.Event()
