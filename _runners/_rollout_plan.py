@@ -48,7 +48,9 @@ def plan(settings: Settings, served: Served) -> Plan:
 
 
 def _dry_run(settings: Settings) -> Plan:
-    reply = yield Job("saltutil.pending", _chosen(settings))
+    # From the master's pillar cache, a change that the real rollout brings would look like none.
+    fresh = {"kwarg": {"clean_pillar_cache": True}}
+    reply = yield Job("saltutil.pending", {**fresh, **_chosen(settings)})
     if not reply.ok and "'saltutil.pending' is not available" in _cause(reply):
         return Outcome(
             "failed", "it has no saltutil.pending: its saltutil-wait is missing or too old"

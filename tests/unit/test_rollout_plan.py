@@ -102,7 +102,7 @@ def test_a_return_of_another_shape_fails_and_is_not_quoted(answer):
 
 def test_a_dry_run_only_asks():
     outcome, jobs = run([Answer({"pillar": ["a"], "grains": [], "modules": []})], test=True)
-    assert jobs == [{"function": "pending", "timeout": 120}]
+    assert jobs == [{"function": "pending", "kwarg": {"clean_pillar_cache": True}, "timeout": 120}]
     assert report.line("m", outcome) == "m: pending: pillar a"
     assert report.result({"m": outcome}, test=True)["retcode"] == 0
 
