@@ -35,7 +35,7 @@ def status(opts: Opts) -> dict[str, object]:
             hello = link.probe()
     except NoDaemon:
         return {"daemon": "not running"}
-    except (TimeoutError, CommandExecutionError):
+    except TimeoutError:
         return {"daemon": "not answering"}
     if hello is None:
         return {"daemon": "running"}

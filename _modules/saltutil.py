@@ -122,11 +122,13 @@ def hook_status() -> dict[str, object]:
         "hook": None,
         "masters": {},
     }
+    problems: list[str] = []
     try:
-        problems = list(_helper("salt_contract").problems())
+        problems += _helper("salt_contract").problems()
         status.update(_helper("job_link").status(_own_opts()))
     except CommandExecutionError as exc:
-        return {**status, "daemon": "unknown", "problems": [str(exc)]}
+        status["daemon"] = "unknown"
+        problems.append(str(exc))
     return {**status, "problems": problems}
 
 

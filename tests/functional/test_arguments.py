@@ -86,3 +86,14 @@ def test_a_bad_option_is_named_and_can_be_overridden(load, name):
         refresh()
     assert "s3cret" not in str(error.value)
     assert waits(refresh, wait=True, timeout=5)
+
+
+@pytest.mark.parametrize("name", ["keep_last_good", "stock_sync"])
+def test_a_bad_switch_fails_only_a_waiting_call(load, name, tmp_path):
+    def sync(value, **kwargs):
+        config = {"saltutil": {name: value}, "extension_modules": str(tmp_path)}
+        return load(**config)["saltutil.sync_sdb"]("base", **kwargs)
+
+    assert sync("'Yes'", wait=True) == sync("maybe") == []
+    with pytest.raises(SaltInvocationError, match=f"^the option saltutil.{name} must"):
+        sync("maybe", wait=True)
