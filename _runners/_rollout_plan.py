@@ -15,7 +15,10 @@ from ._rollout_window import Outcome
 
 # A move to another environment can bring a grain that causes another move, but not for ever.
 _MAX_SYNCS = 5
-_REJECTED = re.compile(r"keyword arguments are not valid|unexpected keyword argument")
+# Only at the start of a cause. Further on, these are the words of a user's module or ext_pillar.
+_REJECTED = re.compile(
+    r"The following keyword arguments are not valid|Passed invalid arguments .* unexpected keyword"
+)
 # A sync that fails in these ways has refreshed the pillar or synced base, so the next can succeed.
 _SELF_MENDING = ("modules that look stale were kept", "the top file failed to render")
 
@@ -75,7 +78,7 @@ def _go_live(settings: Settings, served: Served) -> Plan:
     syncs = 0
     while syncs < _MAX_SYNCS:
         reply = yield full._replace(share=share)
-        if not reply.ok and _REJECTED.search(_cause(reply).partition("\n")[0]):
+        if not reply.ok and _REJECTED.match(_cause(reply)):
             if not deliveries:
                 return Outcome("failed", _undeliverable(settings, served))
             reply = yield deliveries.pop(0)

@@ -91,6 +91,11 @@ def test_delivery_tries_the_top_file_and_then_where_the_override_is():
     assert outcome.report["synced"] == ["modules.saltutil"]
 
 
+def test_a_type_error_in_a_users_module_is_not_taken_for_a_stock_minion():
+    cause = "modules.new does not load: TypeError: f() got an unexpected keyword argument 'x'"
+    assert run([Answer(f"ERROR: {cause}", ok=False)])[0] == Outcome("failed", cause)
+
+
 def test_a_stock_minion_is_left_alone_if_the_master_has_nothing_to_give_it():
     assert "serves no _modules/saltutil.py" in run([STOCK], Served(["base"], None))[0].cause
 
