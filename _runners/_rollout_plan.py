@@ -153,7 +153,9 @@ def _cause(reply: Reply) -> str:
     # Only an error's text is passed on. Data of an unknown shape could hold anything.
     if reply.ok or not isinstance(reply.value, str):
         return f"it returned an unexpected {type(reply.value).__name__}"
-    return re.sub(r"^ERROR( executing '[\w.]+')?: ", "", reply.value.strip())
+    first = re.sub(r"^ERROR( executing '[\w.]+')?: ", "", reply.value.strip().partition("\n")[0])
+    # After a render error's first clause comes an exception's own text, which may quote pillar.
+    return re.sub(r"(the pillar failed to render: .*?):( .*)?$", r"\1; see the master's log", first)
 
 
 def _entry(mapping: object, key: str) -> object:

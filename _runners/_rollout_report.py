@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import re
 from collections.abc import Mapping, Sequence
 
 from ._rollout_extmods import Changes
@@ -24,9 +23,9 @@ Result = dict[str, object]
 
 
 def line(minion: str, outcome: Outcome) -> str:
-    """Describe how one minion ended, in words that are safe for events and logs."""
+    """Describe how one minion ended."""
     if outcome.report is None:
-        return f"{minion}: {_WORDS[outcome.status]}: {_without_pillar(outcome.cause)}"
+        return f"{minion}: {_WORDS[outcome.status]}: {outcome.cause}"
     parts = [
         f"{kind.replace('_', ' ')} {_some(list(names), _NAMES_IN_A_LINE)}"
         for kind, names in outcome.report.items()
@@ -111,9 +110,3 @@ def _troubles(groups: Mapping[Status, Mapping[str, Outcome]]) -> list[str]:
 def _some(names: Sequence[str], limit: int) -> str:
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
-
-
-def _without_pillar(cause: str) -> str:
-    """Cut off the master's render error, which may quote pillar and is for the caller alone."""
-    first = cause.partition("\n")[0]
-    return re.sub(r"(the pillar failed to render.*?): .*", r"\1", first)

@@ -26,6 +26,7 @@ class Site:
         self.master = lab.master(
             relay=False,
             pillar_cache=True,
+            pillar_safe_render_error=False,
             timeout=2,
             gather_job_timeout=2,
         )
@@ -146,7 +147,7 @@ def test_a_broken_pillar_stops_at_max_failures_and_one_run_mends_it(site):
     assert (result["retcode"], result["live"]) == (1, {})
     assert sorted([failed, *result["not_tried"]]) == site.ids
     assert (event["id"], event["status"]) == (failed, "failed")
-    assert SECRET not in json.dumps(event)
+    assert SECRET not in json.dumps([event, result])
 
     # A refresh that does not wait leaves the broken pillar in the daemon.
     first.call("saltutil.refresh_pillar", clean_cache=True)

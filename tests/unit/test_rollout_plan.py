@@ -118,10 +118,13 @@ def test_a_dry_run_fails_where_expect_would():
     assert outcome == Outcome("failed", "expect would be unmet: modules.new")
 
 
-def test_a_render_error_goes_to_the_caller_only():
-    failed = Outcome("failed", "master a: the pillar failed to render: key: secret\nmore secret")
-    assert report.line("m", failed) == "m: failed: master a: the pillar failed to render"
-    assert report.result({"m": failed})["failed"] == {"m": failed.cause}
+@pytest.mark.parametrize("quote", [": key: secret\nmore secret", ":\nkey: secret"])
+@pytest.mark.parametrize("test", [False, True])
+def test_a_render_error_is_cut_before_it_quotes_pillar(quote, test):
+    head = "master a: the pillar failed to render: Failed to load ext_pillar vault"
+    outcome, _ = run([Answer(f"ERROR: {head}{quote}", ok=False)], test=test)
+    assert report.line("m", outcome) == f"m: failed: {head}; see the master's log"
+    assert "secret" not in repr(report.result({"m": outcome}))
 
 
 def test_the_summary_ends_with_the_failures():
