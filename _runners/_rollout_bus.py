@@ -16,7 +16,7 @@ import salt.utils.args
 import salt.utils.event
 from salt.exceptions import SaltClientError, SaltException
 
-from ._rollout_fleet import Published, Return
+from ._rollout_fleet import Missing, Published, Return
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class SaltBus:
         _check_master(opts)
         self._opts = opts
         # Not a SimpleQueue: on Python 3.10, its get can block for ever when the timeout is short.
-        self._returns: queue.Queue[Return | Exception] = queue.Queue()
+        self._returns: queue.Queue[Return | Missing | Exception] = queue.Queue()
         self._functions: set[str] = set()
         self._tag = f"saltutil-wait/rollout/{uuid.uuid4().hex}"
         self._listening, self._closing = threading.Event(), threading.Event()
@@ -90,8 +90,8 @@ class SaltBus:
             raise SaltClientError("the master refused the job; see its log")
         return Published(answer["jid"] or "", list(answer["minions"]))
 
-    def receive(self, seconds: float) -> list[Return]:
-        returns: list[Return] = []
+    def receive(self, seconds: float) -> list[Return | Missing]:
+        returns: list[Return | Missing] = []
         while True:
             try:
                 item = self._returns.get(timeout=0 if returns else seconds)
@@ -124,3 +124,6 @@ class SaltBus:
         if tag == f"salt/job/{jid}/ret/{minion}":
             ok = data.get("retcode") == 0 and data.get("success", True) is True
             self._returns.put(Return(jid, minion, ok, data.get("return")))
+        elif tag == f"salt/job/{jid}/new":
+            for name in data.get("missing") or ():
+                self._returns.put(Missing(jid, str(name)))

@@ -24,6 +24,13 @@ class Return(NamedTuple):
     value: object
 
 
+class Missing(NamedTuple):
+    """A name in a job's target that the master has no key for. It may be behind a syndic."""
+
+    jid: str
+    minion: str
+
+
 class Published(NamedTuple):
     jid: str
     minions: list[str]
@@ -37,7 +44,7 @@ class Bus(Protocol):
     ) -> Published:
         """Publish a job, or raise SaltClientError."""
 
-    def receive(self, seconds: float) -> list[Return]:
+    def receive(self, seconds: float) -> list[Return | Missing]:
         """Return all that has arrived, after waiting up to *seconds* for the first."""
 
 
@@ -87,7 +94,10 @@ class Fleet:
             # Read the clock first, so that nothing expires whose return is already here.
             now = self._bus.now()
             for each in self._bus.receive(wait):
-                self._take(each)
+                if isinstance(each, Return):
+                    self._take(each)
+                elif each.jid == self._roll_call:
+                    self.window.expect(each.minion)
             self._expire(now)
             if interrupted():
                 return

@@ -38,11 +38,16 @@ class Window:
     def total(self) -> int:
         return len(self._known)
 
+    def expect(self, minion: str) -> None:
+        if minion not in self._known:
+            self._known.add(minion)
+            self.absent.add(minion)
+
     def arrive(self, minion: str) -> None:
         """Queue a minion that has answered the roll call, even one that was not expected."""
-        if minion in self.absent or minion not in self._known:
-            self.absent.discard(minion)
-            self._known.add(minion)
+        self.expect(minion)
+        if minion in self.absent:
+            self.absent.remove(minion)
             heapq.heappush(self._ready, minion)
 
     def admit(self) -> list[str]:

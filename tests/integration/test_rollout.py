@@ -194,6 +194,12 @@ def test_silent_minions_are_named_and_hold_up_nobody(site, tmp_path):
     until(lambda: not stalled.call("saltutil.running"), "the job to end")
 
 
+def test_a_listed_name_that_is_no_minion_fails_the_rollout(site):
+    result = site.roll(f"L@{site.ids[0]},mistyped")
+    assert (result["retcode"], list(result["live"])) == (1, site.ids[:1])
+    assert result["no_answer"] == {"mistyped": "it did not answer a ping"}
+
+
 def test_a_state_fails_when_the_rollout_does_and_keeps_the_top_file(site):
     minion = site.minions[1]
     site.master.pillar(tier="prod")
