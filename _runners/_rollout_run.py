@@ -29,7 +29,7 @@ def run(
     args: Sequence[object],
     kwargs: Mapping[str, object],
 ) -> report.Result:
-    """Roll out, and return the result. Errors go into it, since Salt shows a traceback for them."""
+    """Roll out, and return the result. All errors go into it: Salt exits 0 on a TypeError."""
     from_salt_run = opts.get("fun") == "saltutil.rollout"
     watched = from_salt_run and not opts.get("quiet") and not opts.get("async")
     # With an outputter, standard output belongs to the result alone.
@@ -42,8 +42,8 @@ def run(
             progress = _Progress(bus, tag, screen)
             fleet = Fleet(settings, bus, _patience(opts), progress.minion_ended)
             result = _roll_out(opts, settings, stock_functions, fleet, interrupt)
-    except SaltException as exc:
-        result = report.result({}, error=str(exc))
+    except Exception as exc:
+        result = report.result({}, error=_explained(exc))
     except KeyboardInterrupt:
         result = report.result({}, error="interrupted")
     summary = str(result["summary"])
@@ -74,8 +74,8 @@ def _roll_out(
             fleet.run(prepared.served, lambda: interrupt.asked)
     except KeyboardInterrupt:
         interrupt.asked = True
-    except (SaltException, OSError) as exc:
-        error = str(exc)
+    except Exception as exc:
+        error = _explained(exc)
     interrupt.at_once = False
     if error or interrupt.asked:
         fleet.abandon("interrupted" if interrupt.asked else "there was an error on the master")
@@ -86,6 +86,13 @@ def _roll_out(
         stopped=fleet.window.closed_because,
         master=prepared.changes if prepared else None,
     )
+
+
+def _explained(exc: Exception) -> str:
+    if isinstance(exc, (SaltException, OSError)) and str(exc):
+        return str(exc)
+    log.error("saltutil.rollout hit an unexpected error", exc_info=exc)
+    return f"an unexpected {type(exc).__name__}; see the master's log"
 
 
 def _patience(opts: dict[str, Any]) -> Patience:
