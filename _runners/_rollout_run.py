@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import signal
 import sys
@@ -10,6 +11,7 @@ import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
+import salt.output
 from salt.exceptions import SaltException
 
 from . import _rollout_master as master
@@ -39,8 +41,8 @@ def run(
         settings = parse(args, kwargs, opts.get("arg", ()) if from_salt_run else ())
         master.check(opts, settings)
         with _Interrupt().handled() as interrupt, contextlib.closing(SaltBus(opts)) as bus:
-            progress = _Progress(bus, tag, screen)
-            fleet = Fleet(settings, bus, _patience(opts), progress.minion_ended)
+            progress = functools.partial(_progress, bus, tag, screen)
+            fleet = Fleet(settings, bus, _patience(opts), progress)
             result = _roll_out(opts, settings, stock_functions, fleet, interrupt)
     except Exception as exc:
         result = report.result({}, error=_explained(exc))
@@ -102,32 +104,21 @@ def _patience(opts: dict[str, Any]) -> Patience:
     return Patience(roll_call=opts["timeout"] + gather, after_timeout=gather, unexpected=syndics)
 
 
-class _Progress:
-    """Fires the runner's progress events.
-
-    Salt's own helper would also print each one to standard output, and spoil ``--out=json``.
-    """
-
-    def __init__(self, bus: SaltBus, tag: str | None, screen: TextIO | None) -> None:
-        self._bus, self._tag, self._screen = bus, tag, screen
-
-    def minion_ended(self, minion: str, outcome: Outcome, window: Window) -> None:
-        message = f"[{len(window.outcomes)}/{window.total}] {report.line(minion, outcome)}"
-        if self._tag:
-            data: dict[str, object] = {"message": message, "id": minion, "status": outcome.status}
-            self._bus.fire(f"{self._tag}/progress", data)
-        if self._screen and not _show(message, self._screen):
-            self._screen = None
+def _progress(
+    bus: SaltBus, tag: str | None, screen: TextIO | None, minion: str, ended: Outcome, of: Window
+) -> None:
+    """Fire a progress event. Salt's own helper would print it too, and spoil ``--out=json``."""
+    message = f"[{len(of.outcomes)}/{of.total}] {report.line(minion, ended)}"
+    if tag:
+        bus.fire(f"{tag}/progress", {"message": message, "id": minion, "status": ended.status})
+    if screen:
+        _show(message, screen)
 
 
-def _show(text: str, screen: TextIO) -> bool:
-    """Print to the terminal. A reader that has gone away must not end the rollout halfway."""
-    try:
-        print(text, file=screen, flush=True)
-    except OSError as exc:
-        log.info("saltutil.rollout cannot show its progress: %s", exc)
-        return False
-    return True
+def _show(text: str, screen: TextIO) -> None:
+    """Print to the terminal. One that is gone, or lacks a letter, must not end the rollout."""
+    with contextlib.suppress(OSError, UnicodeError):
+        print(salt.output.strip_esc_sequence(text), file=screen, flush=True)
 
 
 class _Interrupt:

@@ -39,3 +39,8 @@ def test_an_unexpected_error_fails_and_says_where_it_stood(roll_out):
         ["b"],
     )
     assert result["error"] == "an unexpected TypeError; see the master's log"
+
+
+def test_a_minions_text_stays_text_on_the_terminal(roll_out, capsys):
+    roll_out(lambda _: Answer("ERROR: \x1b[31mred", ok=False))
+    assert capsys.readouterr().out == "[1/2] a: failed: ?[31mred\n[2/2] b: failed: ?[31mred\n"
