@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import salt.utils.args
+import yaml  # type: ignore[import-untyped, unused-ignore]
 from salt.exceptions import SaltInvocationError
 
 from ._rollout_expect import conditions
@@ -85,7 +86,7 @@ def parse(
     )
 
 
-def _as_typed(given: Mapping[str, object], typed: Sequence[object]) -> dict[str, str]:
+def _as_typed(given: Mapping[str, object], typed: Sequence[object]) -> dict[str, object]:
     """Recover the names that YAML took for numbers: it reads the commit 0123456 as 123456."""
     texts = {}
     for word in typed:
@@ -93,9 +94,9 @@ def _as_typed(given: Mapping[str, object], typed: Sequence[object]) -> dict[str,
             name, text = salt.utils.args.parse_kwarg(word)
             texts[name or "target"] = text if name else word
     return {
-        name: texts[name]
+        name: yaml.load(texts[name], yaml.BaseLoader)  # This loader leaves every scalar as text.
         for name in ("target", "saltenv", "commit")
-        if name in texts and isinstance(given.get(name), (int, float))
+        if name in texts and isinstance(given.get(name), (int, float, list))
     }
 
 

@@ -22,6 +22,7 @@ def typed(line):
         ("007", "target", "007"),
         ("a,b tgt_type=list", "target", ["a", "b"]),
         ("'[a, 7]' tgt_type=list", "target", ["a", "7"]),
+        ("'[007, 1.10, no]' tgt_type=list", "target", ["007", "1.10", "no"]),
         ("a batch=10%", "batch", Batch(10, is_percentage=True)),
         ("a batch='\"3\"'", "batch", Batch(3)),
         ("a test=true", "test", True),
