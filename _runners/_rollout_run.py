@@ -54,9 +54,9 @@ def run(
         return {"retcode": result["retcode"], "summary": summary}
     if screen:
         _show(summary, screen)
-    elif result["retcode"]:
-        # A reactor drops the result, so this line may be the only sign of the failure.
-        log.warning("saltutil.rollout failed. %s", result["error"] or summary.split("\n")[0])
+    elif result["retcode"] or result["warning"]:
+        # A reactor drops the result, so this may be the only sign of the trouble.
+        log.warning("saltutil.rollout: %s", summary)
     return result
 
 

@@ -44,3 +44,10 @@ def test_an_unexpected_error_fails_and_says_where_it_stood(roll_out):
 def test_a_minions_text_stays_text_on_the_terminal(roll_out, capsys):
     roll_out(lambda _: Answer("ERROR: \x1b[31mred", ok=False))
     assert capsys.readouterr().out == "[1/2] a: failed: ?[31mred\n[2/2] b: failed: ?[31mred\n"
+
+
+def test_a_warning_is_logged_where_nobody_watches(roll_out, monkeypatch, caplog):
+    prepared = Prepared(ONE_ENVIRONMENT, Changes(imported=["utils.kit"]))
+    monkeypatch.setattr(run.master, "prepare", lambda *_: prepared)
+    assert roll_out(lambda _: Answer(details()), fun=None)["retcode"] == 0
+    assert "utils.kit changed" in caplog.text
