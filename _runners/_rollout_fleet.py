@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from salt.exceptions import SaltClientError
@@ -183,21 +183,18 @@ class Fleet:
         started = self._bus.now()
         try:
             jid, _ = self._bus.publish(minions, "list", job.function, arguments)
+            cause = "" if jid else "the master no longer has its key"
         except SaltClientError as exc:
             self.window.close("a job could not be published")
-            self._fail(minions, f"its job could not be published: {exc}")
-            return
-        if not jid:
-            self._fail(minions, "the master no longer has its key")
+            cause = f"its job could not be published: {exc}"
+        if cause:
+            for minion in minions:
+                self._end(minion, Outcome("failed", cause))
             return
         self._awaited[jid] = _Awaited(set(minions), started, timeout)
         if timeout:
             expiry = self._bus.now() + timeout + self._patience.after_timeout
             heapq.heappush(self._expiries, (expiry, jid))
-
-    def _fail(self, minions: Iterable[str], cause: str) -> None:
-        for minion in minions:
-            self._end(minion, Outcome("failed", cause))
 
     def _end(self, minion: str, outcome: Outcome) -> None:
         self._working.pop(minion, None)

@@ -6,11 +6,10 @@ Salt's ``fileserver.update`` only logs a fetch that failed or lost the lock, and
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import salt.fileserver.gitfs
 import salt.payload
@@ -20,8 +19,6 @@ import salt.utils.event
 import salt.utils.gitfs
 import salt.utils.url
 from salt.exceptions import GitLockError, SaltRunnerError
-
-log = logging.getLogger(__name__)
 
 GITFS_NAMES = ("git", "gitfs")
 # One of salt.utils.gitfs's providers.
@@ -110,20 +107,20 @@ def _fetch(remote: Remote, lock_seconds: int) -> bool:
             # before the push, so wait for it to end and then fetch again.
             with remote.gen_lock(lock_type="update", timeout=lock_seconds, poll_interval=0.1):
                 pass
-        except GitLockError as exc:
-            raise _error(
+        except GitLockError:
+            _fail(
                 f"{name} stayed locked for {lock_seconds} s. If no fetch is running, run "
                 f"'salt-run cache.clear_git_lock {remote.role} type=update'"
-            ) from exc
+            )
         except Exception as exc:  # Each provider raises its own library's errors.
-            raise _error(f"could not fetch {name}: {' '.join(str(exc).split())}") from exc
-    raise _error(f"could not fetch {name}; the master's log has the reason")
+            _fail(f"could not fetch {name}: {exc}")
+    _fail(f"could not fetch {name}; the master's log has the reason")
 
 
-def _error(message: str) -> Exception:
+def _fail(message: str) -> NoReturn:
+    """Raise *message* as one line, without the passwords in its URLs."""
     redact = salt.utils.url.redact_http_basic_auth
-    error: Exception = SaltRunnerError(" ".join(map(redact, message.split(" "))))
-    return error
+    raise SaltRunnerError(" ".join(map(redact, message.split()))) from None
 
 
 def _has(remote: Remote, commit: str) -> bool:
@@ -131,6 +128,5 @@ def _has(remote: Remote, commit: str) -> bool:
     spellings = [commit, commit[:-1]] if len(commit) in (40, 64) else [commit]
     try:
         return all(remote.get_tree_from_sha(each) is not None for each in spellings)
-    except ValueError as exc:  # GitPython says so about a full hash that it lacks.
-        log.debug("A %s remote lacks commit %s: %s", remote.role, commit, exc)
+    except ValueError:  # GitPython says so about a full hash that it lacks.
         return False

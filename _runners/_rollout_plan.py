@@ -47,13 +47,13 @@ Plan = Generator[Job, Reply, Outcome]
 
 
 def plan(settings: Settings, served: Served) -> Plan:
-    return _dry_run(settings) if settings.test else _go_live(settings, served)
+    chosen = _given(saltenv=settings.saltenv, expect=settings.expect)
+    return _dry_run(chosen) if settings.test else _go_live(chosen, settings, served)
 
 
-def _dry_run(settings: Settings) -> Plan:
+def _dry_run(chosen: Mapping[str, object]) -> Plan:
     # From the master's pillar cache, a change that the real rollout brings would look like none.
-    fresh = {"kwarg": {"clean_pillar_cache": True}}
-    reply = yield Job("saltutil.pending", {**fresh, **_chosen(settings)})
+    reply = yield Job("saltutil.pending", {"kwarg": {"clean_pillar_cache": True}, **chosen})
     if not reply.ok and "'saltutil.pending' is not available" in _cause(reply):
         return Outcome(
             "failed", "it has no saltutil.pending: its saltutil-wait is missing or too old"
@@ -66,9 +66,8 @@ def _dry_run(settings: Settings) -> Plan:
     return Outcome("pending", report=pending)
 
 
-def _go_live(settings: Settings, served: Served) -> Plan:
-    arguments = {"wait": True, "details": True, "clean_pillar_cache": True}
-    full = Job("saltutil.sync_all", {**arguments, **_chosen(settings)})
+def _go_live(chosen: Mapping[str, object], settings: Settings, served: Served) -> Plan:
+    waiting = {"wait": True, "details": True, "clean_pillar_cache": True, **chosen}
     # A sync chooses its environments by the pillar and grains that it is about to replace.
     may_move = settings.saltenv is None and len(served.environments) > 1
     # A condition that only the new environment meets would otherwise use up all of the time.
@@ -77,7 +76,7 @@ def _go_live(settings: Settings, served: Served) -> Plan:
     mended: set[str] = set()
     syncs = 0
     while syncs < _MAX_SYNCS:
-        reply = yield full._replace(share=share)
+        reply = yield Job("saltutil.sync_all", waiting, share)
         if not reply.ok and _REJECTED.match(_cause(reply)):
             if not deliveries:
                 return Outcome("failed", _undeliverable(settings, served))
@@ -118,7 +117,7 @@ def _deliveries(settings: Settings, served: Served) -> list[Job]:
     choices = [None, served.override_in]
     if settings.saltenv:
         choices = [f"{served.override_in},{settings.saltenv}"]
-    return [Job("saltutil.sync_modules", _saltenv(each), share=None) for each in choices]
+    return [Job("saltutil.sync_modules", _given(saltenv=each), share=None) for each in choices]
 
 
 def _undeliverable(settings: Settings, served: Served) -> str:
@@ -133,16 +132,9 @@ def _undeliverable(settings: Settings, served: Served) -> str:
     return f"its saltutil.sync_all does not take {needs}, and {why}"
 
 
-def _chosen(settings: Settings) -> dict[str, object]:
+def _given(**arguments: object) -> dict[str, object]:
     """Pass on only what the caller gave, because an older minion refuses ``expect``."""
-    return {
-        **_saltenv(settings.saltenv),
-        **({"expect": settings.expect} if settings.expect else {}),
-    }
-
-
-def _saltenv(saltenv: str | None) -> dict[str, object]:
-    return {"saltenv": saltenv} if saltenv else {}
+    return {name: value for name, value in arguments.items() if value}
 
 
 def _is_details(value: object) -> bool:
