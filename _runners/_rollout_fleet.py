@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from salt.exceptions import SaltClientError
@@ -24,6 +24,13 @@ class Return(NamedTuple):
     value: object
 
 
+class Missing(NamedTuple):
+    """A name in a job's target that the master has no key for. It may be behind a syndic."""
+
+    jid: str
+    minion: str
+
+
 class Published(NamedTuple):
     jid: str
     minions: list[str]
@@ -37,7 +44,7 @@ class Bus(Protocol):
     ) -> Published:
         """Publish a job, or raise SaltClientError."""
 
-    def receive(self, seconds: float) -> list[Return]:
+    def receive(self, seconds: float) -> list[Return | Missing]:
         """Return all that has arrived, after waiting up to *seconds* for the first."""
 
 
@@ -87,7 +94,10 @@ class Fleet:
             # Read the clock first, so that nothing expires whose return is already here.
             now = self._bus.now()
             for each in self._bus.receive(wait):
-                self._take(each)
+                if isinstance(each, Return):
+                    self._take(each)
+                elif each.jid == self._roll_call:
+                    self.window.expect(each.minion)
             self._expire(now)
             if interrupted():
                 return
@@ -173,21 +183,18 @@ class Fleet:
         started = self._bus.now()
         try:
             jid, _ = self._bus.publish(minions, "list", job.function, arguments)
+            cause = "" if jid else "the master no longer has its key"
         except SaltClientError as exc:
             self.window.close("a job could not be published")
-            self._fail(minions, f"its job could not be published: {exc}")
-            return
-        if not jid:
-            self._fail(minions, "the master no longer has its key")
+            cause = f"its job could not be published: {exc}"
+        if cause:
+            for minion in minions:
+                self._end(minion, Outcome("failed", cause))
             return
         self._awaited[jid] = _Awaited(set(minions), started, timeout)
         if timeout:
             expiry = self._bus.now() + timeout + self._patience.after_timeout
             heapq.heappush(self._expiries, (expiry, jid))
-
-    def _fail(self, minions: Iterable[str], cause: str) -> None:
-        for minion in minions:
-            self._end(minion, Outcome("failed", cause))
 
     def _end(self, minion: str, outcome: Outcome) -> None:
         self._working.pop(minion, None)

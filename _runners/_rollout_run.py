@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import signal
 import sys
@@ -10,6 +11,7 @@ import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
+import salt.output
 from salt.exceptions import SaltException
 
 from . import _rollout_master as master
@@ -29,7 +31,7 @@ def run(
     args: Sequence[object],
     kwargs: Mapping[str, object],
 ) -> report.Result:
-    """Roll out, and return the result. Errors go into it, since Salt shows a traceback for them."""
+    """Roll out, and return the result. All errors go into it: Salt exits 0 on a TypeError."""
     from_salt_run = opts.get("fun") == "saltutil.rollout"
     watched = from_salt_run and not opts.get("quiet") and not opts.get("async")
     # With an outputter, standard output belongs to the result alone.
@@ -39,11 +41,11 @@ def run(
         settings = parse(args, kwargs, opts.get("arg", ()) if from_salt_run else ())
         master.check(opts, settings)
         with _Interrupt().handled() as interrupt, contextlib.closing(SaltBus(opts)) as bus:
-            progress = _Progress(bus, tag, screen)
-            fleet = Fleet(settings, bus, _patience(opts), progress.minion_ended)
+            progress = functools.partial(_progress, bus, tag, screen)
+            fleet = Fleet(settings, bus, _patience(opts), progress)
             result = _roll_out(opts, settings, stock_functions, fleet, interrupt)
-    except SaltException as exc:
-        result = report.result({}, error=str(exc))
+    except Exception as exc:
+        result = report.result({}, error=_explained(exc))
     except KeyboardInterrupt:
         result = report.result({}, error="interrupted")
     summary = str(result["summary"])
@@ -52,9 +54,9 @@ def run(
         return {"retcode": result["retcode"], "summary": summary}
     if screen:
         _show(summary, screen)
-    elif result["retcode"]:
-        # A reactor drops the result, so this line may be the only sign of the failure.
-        log.warning("saltutil.rollout failed. %s", result["error"] or summary.split("\n")[0])
+    elif result["retcode"] or result["warning"]:
+        # A reactor drops the result, so this may be the only sign of the trouble.
+        log.warning("saltutil.rollout: %s", summary)
     return result
 
 
@@ -74,8 +76,8 @@ def _roll_out(
             fleet.run(prepared.served, lambda: interrupt.asked)
     except KeyboardInterrupt:
         interrupt.asked = True
-    except (SaltException, OSError) as exc:
-        error = str(exc)
+    except Exception as exc:
+        error = _explained(exc)
     interrupt.at_once = False
     if error or interrupt.asked:
         fleet.abandon("interrupted" if interrupt.asked else "there was an error on the master")
@@ -88,6 +90,13 @@ def _roll_out(
     )
 
 
+def _explained(exc: Exception) -> str:
+    if isinstance(exc, (SaltException, OSError)) and str(exc):
+        return str(exc)
+    log.error("saltutil.rollout hit an unexpected error", exc_info=exc)
+    return f"an unexpected {type(exc).__name__}; see the master's log"
+
+
 def _patience(opts: dict[str, Any]) -> Patience:
     """Give a silent minion as long as the ``salt`` command does."""
     gather = opts["gather_job_timeout"]
@@ -95,32 +104,21 @@ def _patience(opts: dict[str, Any]) -> Patience:
     return Patience(roll_call=opts["timeout"] + gather, after_timeout=gather, unexpected=syndics)
 
 
-class _Progress:
-    """Fires the runner's progress events.
-
-    Salt's own helper would also print each one to standard output, and spoil ``--out=json``.
-    """
-
-    def __init__(self, bus: SaltBus, tag: str | None, screen: TextIO | None) -> None:
-        self._bus, self._tag, self._screen = bus, tag, screen
-
-    def minion_ended(self, minion: str, outcome: Outcome, window: Window) -> None:
-        message = f"[{len(window.outcomes)}/{window.total}] {report.line(minion, outcome)}"
-        if self._tag:
-            data: dict[str, object] = {"message": message, "id": minion, "status": outcome.status}
-            self._bus.fire(f"{self._tag}/progress", data)
-        if self._screen and not _show(message, self._screen):
-            self._screen = None
+def _progress(
+    bus: SaltBus, tag: str | None, screen: TextIO | None, minion: str, ended: Outcome, of: Window
+) -> None:
+    """Fire a progress event. Salt's own helper would print it too, and spoil ``--out=json``."""
+    message = f"[{len(of.outcomes)}/{of.total}] {report.line(minion, ended)}"
+    if tag:
+        bus.fire(f"{tag}/progress", {"message": message, "id": minion, "status": ended.status})
+    if screen:
+        _show(message, screen)
 
 
-def _show(text: str, screen: TextIO) -> bool:
-    """Print to the terminal. A reader that has gone away must not end the rollout halfway."""
-    try:
-        print(text, file=screen, flush=True)
-    except OSError as exc:
-        log.info("saltutil.rollout cannot show its progress: %s", exc)
-        return False
-    return True
+def _show(text: str, screen: TextIO) -> None:
+    """Print to the terminal. One that is gone, or lacks a letter, must not end the rollout."""
+    with contextlib.suppress(OSError, UnicodeError):
+        print(salt.output.strip_esc_sequence(text), file=screen, flush=True)
 
 
 class _Interrupt:

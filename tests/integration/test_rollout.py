@@ -26,6 +26,7 @@ class Site:
         self.master = lab.master(
             relay=False,
             pillar_cache=True,
+            pillar_safe_render_error=False,
             timeout=2,
             gather_job_timeout=2,
         )
@@ -146,7 +147,7 @@ def test_a_broken_pillar_stops_at_max_failures_and_one_run_mends_it(site):
     assert (result["retcode"], result["live"]) == (1, {})
     assert sorted([failed, *result["not_tried"]]) == site.ids
     assert (event["id"], event["status"]) == (failed, "failed")
-    assert SECRET not in json.dumps(event)
+    assert SECRET not in json.dumps([event, result])
 
     # A refresh that does not wait leaves the broken pillar in the daemon.
     first.call("saltutil.refresh_pillar", clean_cache=True)
@@ -191,6 +192,12 @@ def test_silent_minions_are_named_and_hold_up_nobody(site, tmp_path):
     assert result.value["no_answer"][frozen.id] == "it did not answer a ping"
     assert "did not return" in result.value["no_answer"][stalled.id]
     until(lambda: not stalled.call("saltutil.running"), "the job to end")
+
+
+def test_a_listed_name_that_is_no_minion_fails_the_rollout(site):
+    result = site.roll(f"L@{site.ids[0]},mistyped")
+    assert (result["retcode"], list(result["live"])) == (1, site.ids[:1])
+    assert result["no_answer"] == {"mistyped": "it did not answer a ping"}
 
 
 def test_a_state_fails_when_the_rollout_does_and_keeps_the_top_file(site):
