@@ -49,14 +49,29 @@ class NoDaemon(Exception):
     """No minion daemon runs here."""
 
 
+class Sender:
+    """Fires events over one connection, which 3007 takes 20 ms to make.
+
+    It connects at its first event, so the daemon accepts it after any earlier subscription.
+    """
+
+    def __init__(self, opts: Opts) -> None:
+        self._bus = salt.utils.event.get_event("minion", opts=opts, listen=False)
+
+    def close(self) -> None:
+        self._bus.destroy()
+
+    def fire(self, events: Iterable[Event]) -> bool:
+        try:
+            return all(self._bus.fire_event(dict(data), tag, timeout=500) for tag, data in events)
+        except OSError as exc:
+            log.warning("Could not fire an event on the minion's bus: %s", exc)
+            return False
+
+
 def fire(opts: Opts, events: Iterable[Event]) -> bool:
-    """Fire *events* in order. A fresh connection is accepted after any earlier subscription."""
-    try:
-        with salt.utils.event.get_event("minion", opts=opts, listen=False) as bus:
-            return all(bus.fire_event(dict(data), tag, timeout=500) for tag, data in events)
-    except OSError as exc:
-        log.warning("Could not fire an event on the minion's bus: %s", exc)
-        return False
+    with contextlib.closing(Sender(opts)) as sender:
+        return sender.fire(events)
 
 
 class Frames:

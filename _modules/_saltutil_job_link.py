@@ -17,7 +17,7 @@ from . import _saltutil_job_masters as decide
 from ._saltutil_core_deadline import TICK, Deadline
 from ._saltutil_core_protocol import Done, Hello, Request
 from ._saltutil_core_types import Opts
-from ._saltutil_job_bus import Event, NoDaemon, Subscription, fire
+from ._saltutil_job_bus import Event, NoDaemon, Sender, Subscription
 from ._saltutil_salt_loader import copy_opts
 from ._saltutil_salt_minion import digest_key, installed_hook
 
@@ -57,8 +57,12 @@ class Link:
         self._id = uuid.uuid4().hex
         self._entry = protocol.ENTRY_PREFIX + self._id
         self._bus = Subscription(self._opts, deadline)
+        self._sender = Sender(self._opts)
         self.check = self._bus.check
-        self.close = self._bus.close
+
+    def close(self) -> None:
+        self._sender.close()
+        self._bus.close()
 
     @property
     def key(self) -> bytes:
@@ -229,7 +233,7 @@ class Link:
         return protocol.PROBE, {**probe, "snapshot": snapshot}
 
     def _send(self, *events: Event) -> bool:
-        return fire(self._opts, [(tag, protocol.stamped(data, self._id)) for tag, data in events])
+        return self._sender.fire((tag, protocol.stamped(data, self._id)) for tag, data in events)
 
 
 def _greets(uri: str, transport: str) -> bool:
