@@ -34,6 +34,7 @@ def test_one_highstate_is_enough(resync, master, minion, tmp_path):
     assert not any(state["changes"] for state in second.values())
 
 
+@pytest.mark.one_line(3006)
 def test_it_keeps_the_runs_environments_and_never_recurses(resync, master, minion):
     master.write("top.sls", {"prod": {"*": ["app"]}}, tree="pillar", env="prod")
     master.write("app.sls", {"where": "prod"}, tree="pillar", env="prod")

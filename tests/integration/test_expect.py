@@ -26,6 +26,7 @@ def grains(): return {"colour": %s}
 """
 
 
+@pytest.mark.one_line(3007)
 def test_a_new_module_arrives_past_the_masters_list_cache(resync, master, minion):
     master.clear_list_cache()
     minion.call("saltutil.sync_all", wait=True)
@@ -64,6 +65,7 @@ def test_unmet_conditions_are_named_and_malformed_ones_refused(master, minion):
     assert set(master.requests() - before) == {"_return"}
 
 
+@pytest.mark.one_line(3008)
 def test_expect_in_a_state_run_and_without_a_daemon(lab, master, minion, own):
     master.pillar()
     states = {
@@ -88,6 +90,7 @@ def test_expect_in_a_state_run_and_without_a_daemon(lab, master, minion, own):
     assert call.value() is True
 
 
+@pytest.mark.one_line(3006)
 def test_a_masterless_sync_sees_what_the_previous_state_wrote(route, own):
     tree = route.master()  # never started: it only lends its folders
     minion = route.local_minion(tree)
@@ -123,6 +126,7 @@ def test_a_module_that_raises_fails_every_call_and_one_that_declines_none(resync
     assert "still unmet: modules.needy (No module named 'x')" in error
 
 
+@pytest.mark.one_line(3007)
 def test_a_sync_whose_code_does_not_load_is_taken_back(doomed, master, minion):
     master.write("_modules/doomed.py", "")
     master.deploy("_modules/app.py", "def v(): return 'works'")
@@ -253,6 +257,7 @@ def test_the_manuals_recipes(resync, master, minion):
     assert result["ready"]["changes"] == {"modules": ["modules.fresh"]}
 
 
+@pytest.mark.one_line(3007)
 def test_no_daemon_needs_proof(master, minion):
     edited = minion.conf / "minion.d" / "edited.conf"
     master.pillar(value="reached")

@@ -53,6 +53,7 @@ def test_a_broken_pillar_changes_nothing(resync, master, minion):
     assert (kept(minion), minion.call("probe.grain", "rack")) == ({}, "r1")
 
 
+@pytest.mark.one_line(3007)
 def test_broken_grains_change_nothing_even_at_the_first_waiting_call(master, own):
     minion = own.minion(master)
     static = write(minion.conf / "grains", "colour: teal")
@@ -90,6 +91,7 @@ def test_a_grains_module_that_stops_importing_has_lost_its_grains(resync, master
     minion.call("saltutil.sync_all", wait=True)
 
 
+@pytest.mark.one_line(3008)
 def test_the_option_extends_keeping_or_turns_it_off(resync, master, minion):
     static = write(minion.conf / "grains", "colour: teal")
     master.pillar(value="good", saltutil={"keep_last_good": True})

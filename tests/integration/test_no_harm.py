@@ -31,6 +31,7 @@ def unusual(lab, route):
     master.kill()
 
 
+@pytest.mark.one_line(3008)
 def test_an_override_does_not_outlive_its_job(unusual):
     read = run("probe.pillar", "token")
     unusual.master.deploy("show.sls", {"read": read})
@@ -45,6 +46,7 @@ def test_an_override_does_not_outlive_its_job(unusual):
     assert unusual.call("probe.pillar", "token") is None
 
 
+@pytest.mark.one_line(3008)
 def test_an_environment_never_gets_anothers_code(unusual):
     for env in ("blue", "green"):
         path = unusual.master.deploy("_modules/app.py", f"def says(): return {env!r}", env=env)
@@ -55,6 +57,7 @@ def test_an_environment_never_gets_anothers_code(unusual):
     unusual.call("saltutil.sync_modules", wait=True)
 
 
+@pytest.mark.one_line(3008)
 def test_bystanders_fail_no_sync_and_stop_no_deleting(unusual):
     master = unusual.master
     master.write("_modules/test_tool.py", "")
@@ -71,6 +74,7 @@ def test_bystanders_fail_no_sync_and_stop_no_deleting(unusual):
     assert unusual.call("pack.says") == "works"
 
 
+@pytest.mark.one_line(3008)
 def test_an_error_that_the_master_has_cached_fails_no_call(unusual):
     master = unusual.master
     master.deploy("sync.sls", {"sync": {"saltutil.refresh_grains": []}})
@@ -88,6 +92,7 @@ def test_an_error_that_the_master_has_cached_fails_no_call(unusual):
     assert unusual.call("probe.pillar", "value") == "newer"
 
 
+@pytest.mark.one_line(3008)
 def test_echoed_grains_are_no_change_and_ext_pillar_sees_the_override(lab, route, own):
     master = route.master(pillar_opts=True, ext_pillar=[{"derive": []}])
     master.write("pillar/derive.py", FROM_OVERRIDE, tree="code")
@@ -102,6 +107,7 @@ def test_echoed_grains_are_no_change_and_ext_pillar_sees_the_override(lab, route
     assert not any(minion.salt_call("saltutil.pending").value().values())
 
 
+@pytest.mark.one_line(3007)
 def test_a_stuck_sync_neither_starves_nor_undoes_a_later_one(doomed, master, minion):
     master.write("top.sls", {"base": {"*": ["run"]}})
     master.write("run.sls", {"use": run("added.says")})
@@ -123,6 +129,7 @@ def test_a_stuck_sync_neither_starves_nor_undoes_a_later_one(doomed, master, min
     assert not doomed.exists() and not list(minion.extmods.glob(".*"))
 
 
+@pytest.mark.one_line(3006)
 def test_a_grain_cannot_outlive_the_timeout(resync, master, minion, tmp_path):
     slow = tmp_path / "slow"
     grain = f"""
@@ -146,6 +153,7 @@ def test_a_grain_cannot_outlive_the_timeout(resync, master, minion, tmp_path):
     assert "timed out after 2 s waiting for this job's grains" in state["comment"]
 
 
+@pytest.mark.one_line(3007)
 def test_a_lone_call_blames_slow_grains_and_not_the_master(resync, master, minion, tmp_path):
     slow = tmp_path / "slow"
     grain = f"""
@@ -172,7 +180,9 @@ def test_good_calls_log_no_warning(master, minion):
         minion.call("saltutil.refresh_pillar", wait=True)
     minion.call("saltutil.sync_all", wait=True)
     minion.call("state.apply", "run")
-    assert re.findall(r".*\[(?:WARNING|ERROR|CRITICAL).*", log.read_text()[before:]) == []
+    warnings = re.findall(r".*\[(?:WARNING|ERROR|CRITICAL).*", log.read_text()[before:])
+    # Stock 3007 logs this one for every job, half a minute after the job has returned.
+    assert [line for line in warnings if "failed to return the job information" not in line] == []
 
 
 @pytest.mark.one_line(3008)
@@ -192,6 +202,7 @@ def test_a_busy_bus_does_not_cost_the_subscription(master, own):
 
 
 @pytest.mark.file_roots
+@pytest.mark.one_line(3007)
 def test_stock_sync_waits_and_spares_the_override(doomed, master, minion):
     master.pillar(saltutil={"stock_sync": True})
     minion.call("saltutil.refresh_pillar", wait=True)

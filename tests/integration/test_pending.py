@@ -62,6 +62,7 @@ def test_pending_needs_no_hook_and_fails_as_a_refresh_would(master, own):
     assert "_modules/bad.py raises NameError" in minion.fail("saltutil.pending")
 
 
+@pytest.mark.one_line(3007)
 def test_a_dry_run_predicts_the_real_one(resync, master, minion):
     states = {what: {f"saltutil.refresh_{what}": []} for what in ("pillar", "grains", "modules")}
     states["follower"] = {"test.succeed_with_changes": [{"onchanges": ["grains"]}]}

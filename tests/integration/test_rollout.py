@@ -22,13 +22,12 @@ class Site:
     """A master with default list caching and a pillar cache, and minions that began as stock."""
 
     def __init__(self, lab):
-        # The short waits are for the test of silent minions.
+        # The shorter wait is for the test of silent minions.
         self.master = lab.master(
             relay=False,
             pillar_cache=True,
             pillar_safe_render_error=False,
-            timeout=2,
-            gather_job_timeout=2,
+            gather_job_timeout=5,
         )
         self.master.serve([*own_files(), *runner_files()])
         self.master.write("_modules/probe.py", (REPO / "tests/lab/probe.py").read_text())
@@ -134,6 +133,7 @@ def test_once_is_enough_to_move_to_another_environment(site):
     assert site.live(minion.id)[minion.id]["removed"] == ["modules.only_prod"]
 
 
+@pytest.mark.one_line(3006)
 def test_a_broken_pillar_stops_at_max_failures_and_one_run_mends_it(site):
     master, first = site.master, site.minions[0]
     doomed = master.write("_modules/doomed.py", "def here(): return True")
@@ -158,6 +158,7 @@ def test_a_broken_pillar_stops_at_max_failures_and_one_run_mends_it(site):
     assert first.matches("I", "key:mended")
 
 
+@pytest.mark.one_line(3006)
 def test_a_slow_minion_holds_one_place_and_ctrl_c_says_where_it_stood(site, tmp_path):
     slow, *others = site.ids
     with site.gate(slow, tmp_path) as reached:
@@ -194,12 +195,14 @@ def test_silent_minions_are_named_and_hold_up_nobody(site, tmp_path):
     until(lambda: not stalled.call("saltutil.running"), "the job to end")
 
 
+@pytest.mark.one_line(3007)
 def test_a_listed_name_that_is_no_minion_fails_the_rollout(site):
     result = site.roll(f"L@{site.ids[0]},mistyped")
     assert (result["retcode"], list(result["live"])) == (1, site.ids[:1])
     assert result["no_answer"] == {"mistyped": "it did not answer a ping"}
 
 
+@pytest.mark.one_line(3008)
 def test_a_state_fails_when_the_rollout_does_and_keeps_the_top_file(site):
     minion = site.minions[1]
     site.master.pillar(tier="prod")
@@ -235,6 +238,7 @@ def test_bad_input_exits_non_zero_and_touches_nothing(site):
     assert master.requests()["_file_list"] == before
 
 
+@pytest.mark.one_line(3007)
 def test_a_dry_run_reports_what_is_pending_and_changes_no_minion(site):
     minion = site.minions[2]
     site.live(minion.id)
@@ -249,6 +253,7 @@ def test_a_dry_run_reports_what_is_pending_and_changes_no_minion(site):
     assert not (minion.extmods / "modules/dry.py").exists()
 
 
+@pytest.mark.one_line(3008)
 def test_expect_is_judged_on_the_minion(site):
     minion = site.minions[2]
     site.master.pillar(db={"host": "here"})
@@ -274,6 +279,7 @@ def fleet():
 
 
 @needs_git
+@pytest.mark.one_line(3006)
 def test_a_push_goes_live_from_git_and_a_new_branch_is_served(fleet):
     (minion,) = fleet.minions
     commit = fleet.release("one")
@@ -314,6 +320,7 @@ def test_a_fetch_that_fails_stops_the_rollout(fleet):
 
 
 @needs_git
+@pytest.mark.one_line(3008)
 def test_the_reactor_rolls_out_on_a_push_and_keeps_its_text_as_text(fleet):
     (minion,) = fleet.minions
     reaction = (REPO / "examples/reactor/push.sls").read_text().replace('"ci"', f'"{minion.id}"')

@@ -21,7 +21,13 @@ def first_release():
 
 
 @pytest.mark.file_roots
-@pytest.mark.parametrize("whitelist", [False, pytest.param(True, marks=pytest.mark.one_line(3007))])
+@pytest.mark.parametrize(
+    "whitelist",
+    [
+        pytest.param(False, marks=pytest.mark.one_line(3008)),
+        pytest.param(True, marks=pytest.mark.one_line(3007)),
+    ],
+)
 def test_upgrade_and_roll_back(master, own, first_release, whitelist):
     current = {str(path.relative_to(REPO)): path.read_text() for path in own_files()}
 

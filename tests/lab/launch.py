@@ -6,6 +6,7 @@ LAB_SPAWN makes a minion start its jobs the way that it does on Windows and macO
 
 import multiprocessing
 import os
+import signal
 import sys
 
 import salt.scripts
@@ -36,6 +37,8 @@ if __name__ == "__main__":
     # salt-factories starts a daemon in the caller's session, and the lab signals whole groups.
     if os.getsid(0) != os.getpid():
         os.setsid()
+    # A background shell job ignores Ctrl-C, and its children would too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     command = sys.argv.pop(1)
     sys.argv[0] = command.replace("_main", "").replace("_", "-")
     if command == "salt_master":
