@@ -124,7 +124,9 @@ def judge(calls, held):
     """Return the counts that describe the run, and those that must be zero."""
 
     def stale(call):
-        return any(span["until"] > call["end"] and span["value"] < call["floor"] for span in held)
+        # Broken data is counted apart, or one broken pillar would undo every earlier success.
+        later = (span for span in held if span["until"] > call["end"] and span["whole"])
+        return any(span["value"] < call["floor"] for span in later)
 
     def damaged(call):
         during = (s for s in held if s["until"] > call["start"] and s["since"] < call["end"])
@@ -136,8 +138,10 @@ def judge(calls, held):
         "succeeded": len(successes),
         "timed out": sum(call["end"] - call["start"] >= call["timeout"] for call in failures),
     }
+    wholeness = itertools.groupby(span["whole"] for span in held)
     faults = {
         "successes that were stale or undone": sum(map(stale, successes)),
+        "times that the minion took broken data": sum(not whole for whole, _ in wholeness),
         "successes while the minion held broken data": sum(map(damaged, successes)),
         "failures while the minion held broken data": sum(map(damaged, failures)),
         "overruns": sum(call["end"] - call["start"] > call["timeout"] + 1 for call in calls),
