@@ -1,10 +1,12 @@
 """With the override installed, nothing is worse than with stock Salt."""
 
+import contextlib
 import os
 import re
 
 import pytest
 
+from tests.lab import until
 from tests.lab.states import by_id, edit, only, returned, run
 
 FROM_OVERRIDE = "def ext_pillar(minion_id, pillar, *args): return {'derived': pillar.get('token')}"
@@ -107,6 +109,13 @@ def test_echoed_grains_are_no_change_and_ext_pillar_sees_the_override(lab, route
     assert not any(minion.salt_call("saltutil.pending").value().values())
 
 
+def writer(pipe):
+    """Open a named pipe if it has a reader. A plain open would wait for one without a limit."""
+    with contextlib.suppress(OSError):
+        return os.fdopen(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "w")
+    return None
+
+
 @pytest.mark.one_line(3007)
 def test_a_stuck_sync_neither_starves_nor_undoes_a_later_one(doomed, master, minion):
     master.write("top.sls", {"base": {"*": ["run"]}})
@@ -117,7 +126,7 @@ def test_a_stuck_sync_neither_starves_nor_undoes_a_later_one(doomed, master, min
     gate = minion.extmods / "modules/zz_gate.py"
     os.mkfifo(gate)
     stuck = minion.begin("saltutil.sync_modules", saltenv="base")
-    with gate.open("w"):
+    with until(lambda: writer(gate), "the sync to reach the pipe"):
         gate.unlink()
         master.write("_modules/tool.py", "def says(): return 'newer'")
         master.deploy("_modules/added.py", "def says(): return 'added'")
