@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import re
 from collections.abc import Iterator
 
@@ -14,20 +15,23 @@ _FORMS = (
 _SYNCED_NAME = re.compile(rf"(?:{_FORMS})(?:\.[\w-]+)+")
 _TERM = re.compile(r"(?P<engine>[GPIJ](?P<delimiter>.)?|[LNSERTM])@(?P<pattern>.+)")
 _GLOB = re.compile(r"[^@(),]+")
+_FIRST_PAUSE = 2.0
 _LONGEST_PAUSE = 5.0
 
 
 def parse(value: object) -> list[str]:
     """Return the conditions in an ``expect`` argument, or refuse it."""
-    listed = list(value) if isinstance(value, (list, tuple)) else [value]
-    conditions = [each.strip() for each in listed if isinstance(each, str)]
-    if not listed or len(conditions) < len(listed):
+    listed = value if isinstance(value, (list, tuple)) else [value]
+    if not listed or not all(isinstance(each, str) for each in listed):
         raise SaltInvocationError(
             "expect must be a condition or a list of conditions, such as modules.foo or "
             "'I@db:host:*'; in YAML, quote one that has a colon before a space"
         )
+    conditions = [str(each).strip() for each in listed]
     for condition in conditions:
-        fault = None if is_synced_name(condition) else _fault(condition.split())
+        if is_synced_name(condition):
+            continue
+        fault = _fault(condition.split())
         if fault:
             raise SaltInvocationError(
                 "expect must be a synced name such as modules.foo, or a compound match such as "
@@ -40,9 +44,14 @@ def is_synced_name(condition: str) -> bool:
     return bool(_SYNCED_NAME.fullmatch(condition))
 
 
+def engines(match: str) -> set[str]:
+    """Return the letters of the matchers in a compound match, such as G for ``G@role:web``."""
+    return {word[0] for word in match.split() if _TERM.fullmatch(word)}
+
+
 def pauses() -> Iterator[float]:
     """Yield the seconds between attempts. Each attempt costs the master a compile or two."""
-    pause = 2.0
+    pause = _FIRST_PAUSE
     while True:
         yield pause
         pause = min(pause * 2, _LONGEST_PAUSE)
@@ -50,36 +59,71 @@ def pauses() -> Iterator[float]:
 
 def _fault(words: list[str]) -> str | None:
     """Check a compound match. Salt takes a malformed one for one that does not match."""
-    depth, wants_term = 0, True
+    depth = 0
+    previous = "("
     for word in words:
-        if word == "not":  # After a term, Salt reads it as "and not".
-            wants_term = True
-        elif (word in ("and", "or", ")")) == wants_term or (word == ")" and not depth):
-            return f"{word!r} is out of place"
-        elif word in ("(", ")"):
-            depth += 1 if word == "(" else -1
-        elif word not in ("and", "or") and (fault := _term_fault(word)):
-            return fault
+        follows_a_term = previous not in ("and", "or", "not", "(")
+        if word == "not":
+            fits = previous != "not"  # After a term, Salt reads it as "and not".
+        elif word in ("and", "or"):
+            fits = follows_a_term
+        elif word == ")":
+            fits = follows_a_term and depth > 0
+            depth -= 1
+        elif word == "(":
+            fits = not follows_a_term
+            depth += 1
         else:
-            wants_term = word in ("and", "or")
-    if wants_term or depth:
+            fits = not follows_a_term
+            if fits and (fault := _term_fault(word)):
+                return fault
+        if not fits:
+            return f"{word!r} is out of place"
+        previous = word
+    if depth or previous in ("and", "or", "not", "("):
         return "the expression is incomplete"
     # A glob alone matches the minion's id, which no refresh changes. It is surely a typing error.
-    return None if any("@" in word for word in words) else "there is no matcher such as G@ or I@"
+    if not any("@" in word for word in words):
+        return "there is no matcher such as G@ or I@"
+    return None
 
 
 def _term_fault(word: str) -> str | None:
+    if is_synced_name(word):
+        return f"{word!r} has to be an item of its own in a list"
+    if _GLOB.fullmatch(word):
+        return None
     term = _TERM.fullmatch(word)
     if term is None:
-        if is_synced_name(word):
-            return f"{word!r} has to be an item of its own in a list"
-        return None if _GLOB.fullmatch(word) else f"{word!r} is not a matcher"
-    engine, pattern, delimiter = term["engine"][0], term["pattern"], term["delimiter"] or ":"
-    if engine in "GPIJ" and not all(pattern.partition(delimiter)):
+        return f"{word!r} is not a matcher"
+    engine = word[0]
+    pattern = term["pattern"]
+    delimiter = term["delimiter"] or ":"
+    parts = pattern.split(delimiter)
+    if engine in "GPIJ" and (len(parts) < 2 or not parts[0]):
         return f"{word!r} needs a key and a value, as in key{delimiter}*"
-    if engine in "PJE":
+    if engine == "E":
+        return _regex_fault(word, [pattern])
+    if engine in "PJ":
+        # Salt tries each delimiter as the one that ends the key.
+        values = [delimiter.join(parts[start:]) for start in range(1, len(parts))]
+        return _regex_fault(word, values)
+    if engine == "S":
         try:
-            re.compile(pattern if engine == "E" else pattern.partition(delimiter)[2])
-        except re.error as exc:
-            return f"{word!r} is no regular expression ({exc})"
+            ipaddress.ip_network(pattern)
+        except ValueError as exc:
+            return f"{word!r} is no address or network ({exc})"
     return None
+
+
+def _regex_fault(word: str, readings: list[str]) -> str | None:
+    """Say what is wrong, unless one of the *readings* is a regular expression."""
+    fault = None
+    for reading in readings:
+        try:
+            re.compile(reading)
+        except re.error as exc:
+            fault = f"{word!r} is no regular expression ({exc})"
+        else:
+            return None
+    return fault

@@ -17,9 +17,12 @@ other tag may.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any, NamedTuple, TypedDict
 
+Opts = MutableMapping[str, Any]
+Grains = dict[str, object]
+Pillar = dict[str, object]
 # An event's data as it comes off the bus, before anything is known about it.
 EventData = Mapping[str, Any]
 # For "pillar" and for "grains": the digest of each top-level value, or the keys that changed.
@@ -56,6 +59,11 @@ FRESH = "fresh"
 FAILED = "failed"
 UNREACHABLE = "unreachable"
 
+MASTERLESS = (
+    "the daemon is masterless (master_type: disable), and Salt never refreshes the pillar of such "
+    "a daemon"
+)
+
 
 class Outcome(NamedTuple):
     """How a refresh ended on one master connection."""
@@ -72,6 +80,7 @@ class Request(TypedDict, total=False):
     force_refresh: bool  # The grains are what the caller wants, so the grains cache will not do.
     new_code: bool
     keep: bool  # A broken pillar or broken grains must not replace good ones.
+    lenient: bool  # What was broken already is to be logged. Only a loss fails the refresh.
     expect: list[str]  # Compound matches, to be judged after the refresh.
     details: bool  # The answer is to name the keys that changed.
     fingerprint: bool  # The answer is to have a digest of the whole pillar.
@@ -119,8 +128,9 @@ def stamped(data: EventData, message_id: str) -> EventData:
 
 def master_event(minion_id: str, function: str, cause: str | None) -> EventData:
     """Build the ``notify_master`` event, as the payload of Salt's ``fire_master``."""
+    ending = "failed" if cause else "complete"
     return {
-        "tag": f"salt/minion/{minion_id}/refresh/{'failed' if cause else 'complete'}",
+        "tag": f"salt/minion/{minion_id}/refresh/{ending}",
         "data": {"id": minion_id, "fun": function, "result": not cause, "cause": cause},
         "events": None,
         "pretag": None,

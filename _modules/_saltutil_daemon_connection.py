@@ -2,8 +2,9 @@
 
 1. A refresh that a job asked for reads the grains itself, so that it can tell if they are whole.
 2. With ``KEEP``, broken grains or a broken pillar do not replace good ones.
-3. Unless ``EAGER``, the grains too stay as they are until a good pillar is in hand.
-4. A shared refresh has the flags of all its callers, so the most careful caller decides.
+3. Unless ``AT_ONCE``, the grains too stay as they are until a good pillar is in hand.
+4. If that pillar changes a grain that reads it, it is dropped, and compiled again.
+5. A shared refresh has the flags of all its callers, so the most careful caller decides.
 """
 
 from __future__ import annotations
@@ -19,22 +20,22 @@ from salt.minion import Minion
 
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_minion as private
-from ._saltutil_core_protocol import Outcome
-from ._saltutil_core_report import render_errors
-from ._saltutil_core_types import Grains, Pillar
+from ._saltutil_core_protocol import Grains, Outcome, Pillar
+from ._saltutil_core_report import is_broken_as_before, render_errors
 from ._saltutil_daemon_queue import Queue, Run
 from ._saltutil_salt_contract import BrokenAssumption
-from ._saltutil_salt_grains import read_grains
-from ._saltutil_salt_minion import gen, record
-from ._saltutil_salt_resources import Resources
+from ._saltutil_salt_grains import Manner, Reading, Settling, read_grains
+from ._saltutil_salt_minion import Resources, gen, record
 
 log = logging.getLogger(__name__)
 
 # The flags of a refresh. The first two are the arguments of Salt's method.
-FORCE, CLEAN = "force_refresh", "clean_cache"
-JUDGE = "judge"  # Somebody is to be told of broken grains and resources.
+FORCE = "force_refresh"
+CLEAN = "clean_cache"
+WATCH = "judge"  # Somebody is to be told of broken grains and resources.
+STRICT = "strict"  # That includes what was broken already.
 KEEP = "keep"
-EAGER = "eager"  # Somebody counts on new code and grains even if no pillar ever comes.
+AT_ONCE = "eager"  # Somebody counts on new code and grains even if no pillar ever comes.
 
 
 class Superseded(Exception):
@@ -49,6 +50,10 @@ class _Refused(Exception):
 
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
+
+
+class _Unsettled(Exception):
+    """Aborts a refresh whose pillar has changed the grains that it was compiled from."""
 
 
 class _Read(NamedTuple):
@@ -72,9 +77,12 @@ class Connection:
         self.queue = Queue(
             lambda run: gen.convert_yielded(self._run(run)), minion.io_loop.call_later
         )
-        self._minion, self._stock, self._ended = minion, stock, ended
+        self._minion = minion
+        self._stock = stock
+        self._ended = ended
         self._unknown_arguments: dict[str, object] = {}
-        self._orders, self._live_order = itertools.count(1), 0
+        self._orders = itertools.count(1)
+        self._live_order = 0
 
     def refresh_pillar(
         self, flags: Collection[str], unknown_arguments: Mapping[str, object] | None = None
@@ -96,7 +104,8 @@ class Connection:
 
     def reload_modules(self, flags: Collection[str], **arguments: object) -> str | None:
         """Reload code and grains. Return what is wrong with the grains, if anything is."""
-        read = self._read_grains(flags)
+        settling = self._read_grains(flags)
+        read = self._admit(settling.reading if settling else None, flags)
         self._go_live(read, **arguments)
         return read.fault
 
@@ -130,27 +139,45 @@ class Connection:
             resources = Resources(self._minion)
             await resources.refresh()
             return resources.outcome()
-        return Outcome(protocol.FAILED if fault else protocol.FRESH, fault)
+        return _outcome(fault)
 
-    def _read_grains(self, flags: Collection[str]) -> _Read:
-        order, minion = next(self._orders), self._minion
-        if JUDGE not in flags:
+    def _read_grains(self, flags: Collection[str]) -> Settling | None:
+        """Read the grains, unless nobody watches and that is left to Salt."""
+        if WATCH not in flags:
+            return None
+        minion = self._minion
+        manner = Manner(force=FORCE in flags, lenient=STRICT not in flags)
+
+        def read(pillar: Pillar) -> Reading:
+            return read_grains(minion.opts, private.proxy_of(minion), manner, pillar)
+
+        return Settling(read, minion.opts.get("pillar") or {})
+
+    def _admit(self, reading: Reading | None, flags: Collection[str]) -> _Read:
+        """Decide which grains are to go live after *reading*."""
+        order = next(self._orders)
+        if reading is None:
             return _Read(order, None)
-        grains, fault = read_grains(minion.opts, private.proxy_of(minion), FORCE in flags)
-        if fault and KEEP in flags:
-            self._keep("grains", fault)
-            return _Read(order, minion.opts["grains"], fault)
-        return _Read(order, None if fault else grains, fault)
+        if not reading.fault:
+            return _Read(order, reading.grains)
+        if KEEP not in flags:
+            return _Read(order, None, reading.fault)
+        # With this option Salt rereads the grains for each job, so they are not kept for long.
+        if not self._minion.opts.get("grains_refresh_pre_exec"):
+            self._keep("grains", reading.fault)
+        return _Read(order, self._minion.opts["grains"], reading.fault)
 
     def _go_live(self, read: _Read, **arguments: object) -> None:
         """Reload the modules with the grains of *read*, unless later ones are live already."""
-        minion, module_refresh = self._minion, self._stock["module_refresh"]
-        grains = minion.opts["grains"] if read.order < self._live_order else read.grains
+        minion = self._minion
+        module_refresh = self._stock["module_refresh"]
+        outdated = read.order < self._live_order
+        grains = minion.opts["grains"] if outdated else read.grains
         if grains is None:
             module_refresh(minion, **arguments)
         else:
             private.reload_with(minion, module_refresh, grains, **arguments)
-        if read.order >= self._live_order and (read.grains is None or not read.fault):
+        if not outdated and (read.grains is None or not read.fault):
             self._live_order = read.order
             record(minion).get("kept", {}).pop("grains", None)
 
@@ -163,7 +190,8 @@ class Connection:
             self.repair_master()
             return
         except _Refused as exc:
-            outcome, aborted = exc.outcome, True
+            outcome = exc.outcome
+            aborted = True
         except Exception as exc:
             outcome = _crashed(exc)
         if not run.superseded:
@@ -172,16 +200,34 @@ class Connection:
         self._ended(aborted)
 
     async def _refresh_pillar(self, run: Run) -> Outcome:
-        minion, flags = self._minion, run.flags
-        arguments = {**self._unknown_arguments, FORCE: FORCE in flags, CLEAN: CLEAN in flags}
+        arguments = self._unknown_arguments
         self._unknown_arguments = {}
-        read = self._read_grains(flags)
+        arguments[FORCE] = FORCE in run.flags
+        arguments[CLEAN] = CLEAN in run.flags
+        settling = self._read_grains(run.flags)
+        while True:
+            try:
+                return await self._compile_and_store(run, arguments, settling)
+            except _Unsettled:
+                log.debug("The new pillar changes a grain. Compiling again")
+
+    async def _compile_and_store(
+        self, run: Run, arguments: Mapping[str, object], settling: Settling | None
+    ) -> Outcome:
+        """Run Salt's pillar refresh once, with the grains that *settling* has come to."""
+        minion = self._minion
+        flags = run.flags
+        reading = None
+        if settling is not None:  # A fault that the new pillar may cure is none yet.
+            reading = settling.reading._replace(fault=settling.reading.incurable_fault)
+        read = self._admit(reading, flags)
         if read.fault and KEEP in flags:
-            if EAGER in flags:
+            if AT_ONCE in flags:
                 self._go_live(read)
-            raise _Refused(Outcome(protocol.FAILED, read.fault))
-        staged = KEEP in flags and EAGER not in flags
+            raise _Refused(_outcome(read.fault))
+        staged = KEEP in flags and AT_ONCE not in flags
         fetched: list[Pillar] = []
+        outcomes = [_outcome(read.fault)]
 
         def module_refresh(*args: object, **kwargs: object) -> None:
             named = private.named_arguments(self._stock["module_refresh"], args, kwargs)
@@ -194,28 +240,27 @@ class Connection:
             if not self.queue.claim(run):
                 raise Superseded
             record(minion).update({"stored": True, "suspect": False, "flags": sorted(flags)})
-            outcome = _judge(pillar)
-            if outcome.cause and KEEP in flags and not minion.opts["pillar"].get("_errors"):
-                self._keep("pillar", outcome.cause)
-                raise _Refused(outcome)
+            if settling is not None and settling.needs_another_compile(pillar):
+                raise _Unsettled
+            outcomes.append(self._admit_pillar(pillar, flags))
+            if settling is not None and settling.reading.fault:
+                outcomes.append(_outcome(self._admit(settling.reading, flags).fault))
+                if KEEP in flags:
+                    raise _Refused(outcomes[-1])
             record(minion).get("kept", {}).pop("pillar", None)
             if staged:
                 self._go_live(read, force_refresh=FORCE in flags)
             fetched.append(pillar)
 
-        resources, connected = Resources(minion), minion.connected
-        replaced = {
-            "module_refresh": module_refresh,
-            **(resources.methods() if JUDGE in flags else {}),
-        }
+        resources = Resources(minion)
+        replaced: private.Methods = {"module_refresh": module_refresh}
+        if WATCH in flags:
+            replaced.update(resources.methods())
+        connected = minion.connected
+        staged_grains = read.grains if staged else None
         try:
             await private.run_pillar_refresh(
-                minion,
-                self._stock,
-                arguments,
-                before_storing,
-                read.grains if staged else None,
-                replaced,
+                minion, self._stock, arguments, before_storing, staged_grains, replaced
             )
         except _Refused:
             if not staged:  # The grains have changed, and Salt has not come as far as this.
@@ -225,12 +270,24 @@ class Connection:
             return _not_fetched(minion, connected)
         if not run.superseded:
             private.share_pillar(minion, fetched[0])
-        outcomes = [
-            Outcome(protocol.FAILED if read.fault else protocol.FRESH, read.fault),
-            _judge(fetched[0]),
-            *([resources.outcome()] if JUDGE in flags and resources.matter else []),
-        ]
-        return next((each for each in outcomes if each.cause), outcomes[0])
+        if WATCH in flags and resources.in_use:
+            outcomes.append(resources.outcome())
+        failures = [outcome for outcome in outcomes if outcome.cause]
+        return (failures or outcomes)[0]
+
+    def _admit_pillar(self, pillar: Pillar, flags: Collection[str]) -> Outcome:
+        """Say how a refresh that stores *pillar* ends, or raise if it may not be stored."""
+        held = self._minion.opts["pillar"]
+        cause = render_errors(pillar)
+        if cause is None:
+            return Outcome(protocol.FRESH)
+        if WATCH in flags and STRICT not in flags and is_broken_as_before(pillar, held):
+            return Outcome(protocol.FRESH)
+        outcome = Outcome(protocol.FAILED, cause, render_errors(pillar, full=True))
+        if KEEP in flags and not held.get("_errors"):
+            self._keep("pillar", cause)
+            raise _Refused(outcome)
+        return outcome
 
     def _keep(self, what: str, cause: str) -> None:
         log.warning("Keeping the last good %s: %s", what, cause)
@@ -244,18 +301,15 @@ class Connection:
             known["suspect"] = True
 
 
-def _judge(pillar: Pillar) -> Outcome:
-    cause, detail = render_errors(pillar), render_errors(pillar, full=True)
-    return Outcome(protocol.FAILED if cause else protocol.FRESH, cause, detail)
+def _outcome(fault: str | None) -> Outcome:
+    if fault:
+        return Outcome(protocol.FAILED, fault)
+    return Outcome(protocol.FRESH)
 
 
 def _not_fetched(minion: Minion, connected: bool) -> Outcome:
     if minion.opts.get("master_type") == "disable":
-        return Outcome(
-            protocol.FAILED,
-            "the daemon is masterless (master_type: disable), and Salt never refreshes the "
-            "pillar of such a daemon",
-        )
+        return Outcome(protocol.FAILED, protocol.MASTERLESS)
     if not connected:
         return Outcome(protocol.UNREACHABLE, "the minion is not connected to it")
     return Outcome(protocol.UNREACHABLE, "it sent no pillar: it is down, or it refused the request")

@@ -20,11 +20,19 @@ from salt.minion import Minion, MinionManager
 
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_minion as private
-from ._saltutil_core_protocol import Done, EventData, Hello, Master, Outcome, Request
+from ._saltutil_core_protocol import Done, EventData, Hello, Master, Opts, Outcome, Request
 from ._saltutil_core_report import changed_keys, fingerprint, snapshot
-from ._saltutil_core_types import Opts
-from ._saltutil_daemon_connection import CLEAN, EAGER, FORCE, JUDGE, KEEP, Connection, Superseded
-from ._saltutil_salt_imports import forget_imports, restart_needed
+from ._saltutil_daemon_connection import (
+    AT_ONCE,
+    CLEAN,
+    FORCE,
+    KEEP,
+    STRICT,
+    WATCH,
+    Connection,
+    Superseded,
+)
+from ._saltutil_salt_code import forget_imports, restart_needed
 from ._saltutil_salt_loader import unmet_matches
 from ._saltutil_salt_minion import gen, record
 
@@ -66,7 +74,9 @@ class Hook:
     def __init__(
         self, release: str, path: str, manager: MinionManager, keep_option: KeepOption
     ) -> None:
-        self._release, self._path, self._manager = release, path, manager
+        self._release = release
+        self._path = path
+        self._manager = manager
         self._keep_option = keep_option
         self._connections: dict[Minion, Connection] = {}
         self._outbox: collections.deque[tuple[str, EventData]] = collections.deque()
@@ -83,12 +93,14 @@ class Hook:
         return any(connection.queue.waiting for connection in self._connections.values())
 
     def remove(self) -> None:
-        wrappers, self._wrappers = self._wrappers, {}
-        private.unpatch(wrappers, self._stock)
+        private.unpatch(self._wrappers, self._stock)
+        self._wrappers = {}
 
     def _wrapper(self, name: str, ours: Callable[..., object]) -> Callable[..., object]:
         def wrapper(minion: Minion, *args: object, **kwargs: object) -> object:
-            return (ours if self._wrappers else self._stock[name])(minion, *args, **kwargs)
+            if not self._wrappers:
+                return self._stock[name](minion, *args, **kwargs)
+            return ours(minion, *args, **kwargs)
 
         return wrapper
 
@@ -119,16 +131,26 @@ class Hook:
         return self._stock["pillar_schedule_refresh"](minion, *args, **kwargs)
 
     def _plain_flags(self, minion: Minion, arguments: EventData) -> list[str]:
-        careful = [JUDGE, KEEP] if self._keep_option(minion.opts) else []
-        return [EAGER, *careful, *(flag for flag in (FORCE, CLEAN) if arguments.get(flag))]
+        """Choose the flags of a refresh that came as one of Salt's own events."""
+        flags = [flag for flag in (FORCE, CLEAN) if arguments.get(flag)]
+        flags.append(AT_ONCE)
+        if self._keep_option(minion.opts):
+            flags += [WATCH, STRICT, KEEP]
+        return flags
 
     def _request_flags(self, minion: Minion, request: Request) -> list[str]:
-        waits, keep = "notify" not in request, request.get("keep", self._keep_option(minion.opts))
+        flags = [flag for flag in (FORCE, CLEAN) if request.get(flag)]
+        flags.append(WATCH)
+        if not request.get("lenient"):
+            flags.append(STRICT)
+        waits = "notify" not in request
+        keep = request.get("keep", self._keep_option(minion.opts))
+        if keep or (keep is None and waits):
+            flags.append(KEEP)
         # With several masters, the call can succeed although this one's is down.
-        eager = not waits or len(self._manager.minions) > 1
-        flags = {FORCE: request.get(FORCE), CLEAN: request.get(CLEAN), EAGER: eager}
-        flags.update({JUDGE: True, KEEP: waits if keep is None else keep})
-        return [flag for flag, value in flags.items() if value]
+        if not waits or len(self._manager.minions) > 1:
+            flags.append(AT_ONCE)
+        return flags
 
     def _leave_if_uninstalled(self) -> None:
         if self._wrappers and not self.busy() and not os.path.exists(self._path):
@@ -167,9 +189,8 @@ class Hook:
         if "proxy_target" in data:
             minions = [minions[0].deltaproxy_objs[data["proxy_target"]]]
         if tag == protocol.INSTALL_LOAD and data.get("build") != self.build and not self.busy():
-            private.reload_with(
-                minions[0], self._stock["module_refresh"], minions[0].opts["grains"]
-            )
+            grains = minions[0].opts["grains"]
+            private.reload_with(minions[0], self._stock["module_refresh"], grains)
             # Looking the function up loads the files now on disk, and they take over.
             if "saltutil.refresh_pillar" not in minions[0].functions:
                 log.warning("The minion cannot load saltutil; the old hook stays")
@@ -196,33 +217,37 @@ class Hook:
                 key = private.digest_key(minion.opts, probe["id"])
                 master["snapshot"] = snapshot(minion.opts, key)
             masters.append(master)
-        configured = self._manager.opts["master"]
-        all_active = isinstance(configured, list) and self._manager.opts["master_type"] == "str"
-        # Connecting drops the port, and any brackets, from a master's name.
-        spellings = tuple(f"{master['name']}:" for master in masters)
-        absent = [
-            name
-            for name in (configured if all_active else ())
-            if not re.sub(r"[][]", "", f"{name}:").startswith(spellings)
-        ]
         return Hello(
             protocol=protocol.VERSION,
             release=self._release,
             pid=os.getpid(),
             masters=masters,
-            absent=absent,
+            absent=self._absent([master["name"] for master in masters]),
         )
 
+    def _absent(self, connected: list[str]) -> list[str]:
+        """Name the masters that are all to be active, but have never answered."""
+        configured = self._manager.opts["master"]
+        if not isinstance(configured, list) or self._manager.opts["master_type"] != "str":
+            return []
+        # Connecting drops the port, and any brackets, from a master's name.
+        spellings = tuple(f"{name}:" for name in connected)
+        bare = {name: re.sub(r"[][]", "", f"{name}:") for name in configured}
+        return [name for name in configured if not bare[name].startswith(spellings)]
+
     async def _serve(self, data: EventData, connection_index: int, minion: Minion) -> None:
-        request, master = cast(Request, data), str(minion.opts["master"])
+        request = cast(Request, data)
+        master = str(minion.opts["master"])
         done = Done(slot=connection_index, name=master, outcome="", cause=None, changed={})
         try:
             outcome = _refusal(data) or await self._refresh(minion, request, data["id"], done)
         except Exception as exc:
             log.exception("The saltutil-wait hook could not serve a request")
             outcome = Outcome(protocol.FAILED, f"the hook raised {type(exc).__name__}")
-        done["outcome"], done["cause"] = outcome.outcome, outcome.cause
-        done["detail"] = None if "notify" in request else outcome.detail
+        done["outcome"] = outcome.outcome
+        done["cause"] = outcome.cause
+        if "notify" not in request:  # Only a waiting caller may see the master's own text.
+            done["detail"] = outcome.detail
         self._publish(protocol.DONE, protocol.stamped(done, data["id"]))
         self._leave_if_uninstalled()
         if isinstance(request.get("notify"), str):

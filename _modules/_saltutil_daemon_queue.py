@@ -34,7 +34,8 @@ class Queue:
     def __init__(
         self, start: Callable[[Run], object], later: Callable[[float, Callable[[], None]], object]
     ) -> None:
-        self._start, self._later = start, later
+        self._start = start
+        self._later = later
         self._next = Run()
         self._running: list[Run] = []
         self._blocker: Run | None = None
@@ -63,7 +64,8 @@ class Queue:
         if run.superseded:
             return
         self._running.remove(run)
-        waiters, run.waiters = run.waiters, []
+        waiters = run.waiters
+        run.waiters = []
         for waiter in waiters:
             waiter(outcome)
         self._unblock(run)
@@ -76,7 +78,8 @@ class Queue:
     def _advance(self) -> None:
         if self._blocker is not None or not self._next.waiters:
             return
-        run, self._next = self._next, Run()
+        run = self._next
+        self._next = Run()
         # This run may end up answering the waiters of those that it overtakes.
         run.flags.update(*(earlier.flags for earlier in self._running))
         self._running.append(run)

@@ -1,4 +1,9 @@
-"""The job's side of the protocol: reach the hook, ask it for a refresh, and collect the answers."""
+"""The job's side of the protocol: reach the hook, ask it for a refresh, and collect the answers.
+
+With several masters, the connection that the job came through must become fresh. Where there is
+none, as for ``salt-call``, any one will do. Other masters may be dead, but a live one must not be
+left stale.
+"""
 
 from __future__ import annotations
 
@@ -7,23 +12,22 @@ import socket
 import time
 import urllib.parse
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 from salt.exceptions import CommandExecutionError
 
 from . import _saltutil_core_protocol as protocol
-from . import _saltutil_job_masters as decide
 from ._saltutil_core_deadline import TICK, Deadline
-from ._saltutil_core_protocol import Done, Hello, Request
-from ._saltutil_core_types import Opts
-from ._saltutil_job_bus import Event, NoDaemon, Sender, Subscription
+from ._saltutil_core_protocol import Done, Hello, Master, Opts, Request, Snapshot
+from ._saltutil_salt_bus import Event, NoDaemon, Sender, Subscription
 from ._saltutil_salt_loader import copy_opts
 from ._saltutil_salt_minion import digest_key, installed_hook
 
 # One round of events installs the hook and the next one finds it. The first two rounds do without
 # a module refresh, which would reread the grains unguarded. The last one allows for a race.
-_ROUNDS, _FIRST_WITH_RELOAD = 5, 2
+_ROUNDS = 5
+_FIRST_WITH_RELOAD = 2
 _MAX_SILENCE = 4.0
 _STATUS_TIMEOUT = 5
 
@@ -31,10 +35,11 @@ _STATUS_TIMEOUT = 5
 def status(opts: Opts) -> dict[str, object]:
     """Ask the daemon about its hook, without installing one."""
     try:
-        with contextlib.closing(Link(opts, Deadline(_STATUS_TIMEOUT))) as link:
+        link = open_link(opts, Deadline(_STATUS_TIMEOUT), in_daemon=False)
+        if link is None:
+            return {"daemon": "not running"}
+        with contextlib.closing(link):
             hello = link.probe()
-    except NoDaemon:
-        return {"daemon": "not running"}
     except TimeoutError:
         return {"daemon": "not answering"}
     if hello is None:
@@ -47,13 +52,30 @@ def status(opts: Opts) -> dict[str, object]:
     return {"daemon": "running", "hook": hook, "masters": masters}
 
 
+def open_link(opts: Opts, deadline: Deadline, in_daemon: bool) -> Link | None:
+    """Return a link to the daemon, or None if there is none. *in_daemon* says that there was."""
+    if opts.get("__role") == "master":  # An orchestration. The pid file there is the master's.
+        return None
+    try:
+        return Link(opts, deadline)
+    except NoDaemon as exc:
+        if in_daemon:
+            raise CommandExecutionError(
+                "the minion daemon that started this job is gone, or its sockets in "
+                f"{opts['sock_dir']} are; restart the minion"
+            ) from exc
+        return None
+
+
 class Link:
     """One call's conversation with the daemon. Raises ``NoDaemon`` if there is none."""
 
     hello: Hello  # The hook's, once ensure_hook has returned.
 
     def __init__(self, opts: Opts, deadline: Deadline) -> None:
-        self._opts, self._deadline = copy_opts(opts), deadline
+        self._opts = copy_opts(opts)
+        self._deadline = deadline
+        self._hooked = False
         self._id = uuid.uuid4().hex
         self._entry = protocol.ENTRY_PREFIX + self._id
         self._bus = Subscription(self._opts, deadline)
@@ -75,10 +97,26 @@ class Link:
         self._send(self._probe_event(snapshot))
         return self._greeting(self._deadline.left, None)
 
-    def ensure_hook(self, before_reload: Callable[[], None]) -> None:
+    def snapshot(self, master: str) -> Snapshot | None:
+        """Return what the daemon holds from *master*, or None if it has no hook that tells."""
+        try:
+            hello = self.probe(snapshot=True)
+        except TimeoutError:
+            raise self._deadline.expired("the minion daemon, which does not answer") from None
+        if hello is None:
+            return None
+        named = [each for each in hello["masters"] if each["name"] == master]
+        connection = (named or hello["masters"])[0]
+        return connection.get("snapshot")
+
+    def ensure_hook(self, before_reload: Callable[[], None] | None = None) -> None:
         """Return once the hook has said hello, installing it if need be."""
+        if self._hooked:
+            return
+        round_: int | None = 0
         # If this job was forked from a daemon with this very hook, the probe alone will do.
-        round_ = None if getattr(installed_hook(), "build", None) == __package__ else 0
+        if getattr(installed_hook(), "build", None) == __package__:
+            round_ = None
         silence = 1.0
         while self._deadline.left:
             self._send(*self._install_events(round_), self._probe_event())
@@ -91,7 +129,7 @@ class Link:
                 return self._accept(hello)
             round_ = 0 if round_ is None else round_ + 1
             try:
-                if round_ == _FIRST_WITH_RELOAD:
+                if round_ == _FIRST_WITH_RELOAD and before_reload is not None:
                     before_reload()
                 elif round_ == _ROUNDS:
                     raise CommandExecutionError(
@@ -112,6 +150,10 @@ class Link:
         master = min(self.hello["masters"], key=lambda each: each["suspect"])
         return {"master": master["name"], "master_uri": master["uri"]}
 
+    def refresh(self, request: Request, origin: str | None) -> list[Done]:
+        self.request(request)
+        return self.outcomes(origin)
+
     def request(self, request: Request) -> None:
         self._id = uuid.uuid4().hex  # A late answer to an earlier request must not count.
         if not self._send((protocol.REQUEST, request)):
@@ -124,7 +166,7 @@ class Link:
         *origin* is the master that sent the job.
         """
         masters = self.hello["masters"]
-        needed = decide.needed(masters, origin)
+        needed = needed_connections(masters, origin)
         answers: dict[int, Done] = {}
         alive: set[int] = set()
         loop_turns: bool | None = None
@@ -132,7 +174,8 @@ class Link:
             tag, data = self._bus.read(self._deadline.tick) or ("", {})
             if data.get("id") == self._id and tag == protocol.DONE:
                 answers[data["slot"]] = cast(Done, data)
-                if cause := decide.failure(answers, needed):
+                cause = failure(answers, needed)
+                if cause:
                     raise CommandExecutionError(cause)
                 continue
             if data.get("id") == self._id:
@@ -140,14 +183,12 @@ class Link:
             elif loop_turns is None and self._deadline.left <= 3 * TICK:
                 # If the call times out, this tells a blocked daemon from a slow master.
                 loop_turns = not self._send(self._probe_event())
-            if decide.is_satisfied(answers, needed) and not (tag and self._deadline.left):
+            if is_satisfied(answers, needed) and not (tag and self._deadline.left):
                 answers.update(self._skipped(awaited, alive))
             late = [masters[index]["name"] for index in awaited if index not in answers]
             if late and not self._deadline.left:
                 raise self._timeout(", ".join(late), loop_turns is False)
-        absent = [
-            decide.unreachable(name, "it has never answered") for name in self.hello["absent"]
-        ]
+        absent = [_unreachable(name, "it has never answered") for name in self.hello["absent"]]
         return [*(answers[index] for index in sorted(answers)), *absent]
 
     def _timeout(self, masters: str, blocked: bool) -> CommandExecutionError:
@@ -165,14 +206,14 @@ class Link:
             try:
                 if _greets(master["uri"], self._opts["transport"]):
                     alive.add(index)
-                cause = decide.reason_to_skip(master, index in alive, not self._deadline.left)
+                cause = reason_to_skip(master, index in alive, not self._deadline.left)
             except OSError as exc:
                 cause = f"it is down ({exc})"
             else:
                 if cause:
                     self._send((protocol.SUSPECT, {"slot": index}))
             if cause:
-                skipped[index] = decide.unreachable(master["name"], cause)
+                skipped[index] = _unreachable(master["name"], cause)
         return skipped
 
     def _greeting(self, seconds: float, round_: int | None) -> Hello | None:
@@ -181,16 +222,17 @@ class Link:
             tag, data = self._bus.read(left) or ("", {})
             if tag == protocol.HELLO and data.get("id") == self._id:
                 return cast(Hello, data)
-            # Salt echoes the entry that the probe names, which tells this answer from others'.
-            echo = {} if round_ is None else {"name": self._entry, "knock": round_}
-            entry = data.get("data")
-            if (
-                tag == protocol.STOCK_ANSWER
-                and isinstance(entry, dict)
-                and {key: entry[key] for key in ("name", "knock") if key in entry} == echo
-            ):
+            if tag == protocol.STOCK_ANSWER and self._is_our_entry(data.get("data"), round_):
                 return None
         raise TimeoutError
+
+    def _is_our_entry(self, entry: object, round_: int | None) -> bool:
+        """Salt echoes the entry that the probe names, which tells its answer from others'."""
+        if not isinstance(entry, dict):
+            return False
+        if round_ is None:  # No entry was added, so none comes back.
+            return "name" not in entry
+        return entry.get("name") == self._entry and entry.get("knock") == round_
 
     def _accept(self, hello: Hello) -> None:
         if hello.get("protocol") != protocol.VERSION:
@@ -200,6 +242,7 @@ class Link:
                 "again, and restart the minion if that does not help"
             )
         self.hello = hello
+        self._hooked = True
         self._bus.watch(hello["pid"])
 
     def _remove_entry(self) -> None:
@@ -221,12 +264,12 @@ class Link:
             "dry_run": True,
             "jid_include": False,
         }
-        reload: list[Event] = [(protocol.INSTALL_RELOAD, {})]
-        return [
-            *(reload if round_ >= _FIRST_WITH_RELOAD else ()),
-            (protocol.INSTALL_ENTRY, {"func": "reload", "schedule": {self._entry: entry}}),
-            (protocol.INSTALL_LOAD, {"func": "run_job", "name": self._entry, "build": __package__}),
-        ]
+        events: list[Event] = []
+        if round_ >= _FIRST_WITH_RELOAD:
+            events.append((protocol.INSTALL_RELOAD, {}))
+        add = {"func": "reload", "schedule": {self._entry: entry}}
+        load = {"func": "run_job", "name": self._entry, "build": __package__}
+        return [*events, (protocol.INSTALL_ENTRY, add), (protocol.INSTALL_LOAD, load)]
 
     def _probe_event(self, snapshot: bool = False) -> Event:
         probe = {"func": "job_status", "name": self._entry, "fire_event": True}
@@ -234,6 +277,42 @@ class Link:
 
     def _send(self, *events: Event) -> bool:
         return self._sender.fire((tag, protocol.stamped(data, self._id)) for tag, data in events)
+
+
+def needed_connections(masters: Sequence[Master], origin: str | None) -> list[int]:
+    """Return the indexes of the connections of which one must become fresh."""
+    everyone = list(range(len(masters)))
+    return [index for index in everyone if masters[index]["name"] == origin] or everyone
+
+
+def is_satisfied(answers: Mapping[int, Done], needed: list[int]) -> bool:
+    """Tell whether only masters that the call can do without are still awaited."""
+    return any(answers[index]["outcome"] == protocol.FRESH for index in needed if index in answers)
+
+
+def failure(answers: Mapping[int, Done], needed: list[int]) -> str | None:
+    """Say why the call has failed, if the answers so far decide that."""
+    lost = [answer for answer in answers.values() if answer["outcome"] == protocol.FAILED]
+    down = [index for index in answers if answers[index]["outcome"] == protocol.UNREACHABLE]
+    if set(needed) <= set(down):
+        lost += [answers[index] for index in needed]
+    causes = [f"master {each['name']}: {each.get('detail') or each['cause']}" for each in lost]
+    return "; ".join(causes) or None
+
+
+def reason_to_skip(master: Master, seen_alive: bool, time_is_up: bool) -> str | None:
+    """Say why a master that has not answered is not worth waiting for, if it is not."""
+    if seen_alive:
+        return None
+    if master["suspect"]:
+        return "it has been silent since an earlier call"
+    if time_is_up:
+        return "it was silent until the timeout"
+    return None
+
+
+def _unreachable(name: str, cause: str) -> Done:
+    return Done(slot=-1, name=name, outcome=protocol.UNREACHABLE, cause=cause, changed={})
 
 
 def _greets(uri: str, transport: str) -> bool:

@@ -1,158 +1,210 @@
-"""Bring the calling job up to date: it has its own pillar, grains and loaders.
+"""Refresh the daemon, and the calling job beside it: a job has its own pillar, grains and loaders.
 
-Fetching changes nothing, so a call that fails leaves the job as it was. Only ``apply`` does.
+Fetching changes nothing, so a call that fails leaves the job as it was. The job switches last.
 """
 
 from __future__ import annotations
 
-import functools
-import time
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Mapping
+from typing import NamedTuple
 
-import salt.utils.dictupdate
 from salt.exceptions import CommandExecutionError
 from salt.loader.lazy import LazyLoader
 
+from . import _saltutil_core_protocol as protocol
 from ._saltutil_core_deadline import Deadline
-from ._saltutil_core_protocol import Changes
-from ._saltutil_core_report import PROCESS_GRAINS, changed_keys, render_errors, snapshot
-from ._saltutil_core_types import Grains, Opts, Pillar
-from ._saltutil_salt_channel import compile_pillar
-from ._saltutil_salt_grains import Reading, read_grains
-from ._saltutil_salt_imports import forget_imports
-from ._saltutil_salt_loader import copy_opts
-from ._saltutil_salt_stack import Scope, read_caller
-from ._saltutil_sync_source import source_name
+from ._saltutil_core_protocol import Changes, Done, Grains, Opts, Pillar, Request
+from ._saltutil_core_report import changed_keys, fingerprint, snapshot
+from ._saltutil_job_link import Link
+from ._saltutil_salt_code import Tree, forget_imports, restart_needed
+from ._saltutil_salt_grains import Manner, Reading, Settling, read_grains
+from ._saltutil_salt_master import (
+    Compiled,
+    as_secret,
+    compile_views,
+    grains_for_job,
+    settle,
+    source_name,
+)
+from ._saltutil_salt_stack import Caller, View
+from ._saltutil_sync_candidate import READING_GRAINS
+
+log = logging.getLogger(__name__)
+
+
+class Refreshed(NamedTuple):
+    answers: list[Done]  # One per master, or none without a daemon.
+    changes: list[Changes]  # Only if the request asks for details.
+
+
+def compiles(request: Request) -> bool:
+    return protocol.PILLAR in request["steps"]
+
+
+def reads_grains(request: Request) -> bool:
+    return compiles(request) or protocol.MODULES in request["steps"]
+
+
+def manner_of(request: Request) -> Manner:
+    return Manner(force=request["force_refresh"], lenient=request["lenient"])
 
 
 class Job:
     """The job on this thread's stack. *opts* and *proxy* are the calling loader's."""
 
     def __init__(self, opts: Opts, proxy: object, deadline: Deadline) -> None:
-        self.caller = read_caller(opts)
-        self.proxy = proxy if isinstance(proxy, LazyLoader) else None
-        self.last_compiled: Pillar | None = None  # What the master's targeting cache was left with.
-        self._opts, self._deadline = opts, deadline
-        self._fresh: dict[Scope, dict[str, Mapping[str, object]]] = {}
-        self._scopes = list(self.caller.runs)
-        if self.caller.continues_after_call:
-            self._scopes.append(self.caller.outside)
+        self.caller = Caller(opts)
+        self.deadline = deadline
+        self._opts = opts
+        self._proxy = proxy if isinstance(proxy, LazyLoader) else None
+        self._scopes = self.caller.continuing
 
     @property
-    def continues_after_call(self) -> bool:
+    def continues(self) -> bool:
+        """Tell whether anything runs after this call that could read pillar or grains."""
         return bool(self._scopes)
 
     @property
     def origin(self) -> str | None:
         """Name the master that sent this job, if one did."""
-        opts = self.caller.daemon_opts
-        return None if opts is None else str(opts["master"])
+        if self.caller.daemon_opts is None:
+            return None
+        return str(self.caller.daemon_opts["master"])
 
     @property
     def has_own_pillarenv(self) -> bool:
         usual = self.caller.outside.opts.get("pillarenv")
         return any(scope.opts.get("pillarenv") != usual for scope in self._scopes)
 
-    def take_part(self) -> None:
-        """Have a lone call fetch grains and pillar too, as a job that continues does."""
-        self._scopes = self._scopes or [self.caller.outside]
+    @property
+    def has_own_pillar(self) -> bool:
+        """Tell whether this job has a pillar that the daemon never gets."""
+        return self.has_own_pillarenv or any(scope.override for scope in self._scopes)
 
-    def read_grains(self, force: bool) -> Grains:
-        """Read the grains as the job would have them, and raise unless they are whole."""
-        forget_imports(self._opts)
-        read = functools.partial(read_grains, self._opts, self.proxy, force)
-        return whole_grains(self._deadline.run_apart(read, "this job's grains"), self._opts)
+    def views(self) -> list[View]:
+        """Return the view of each scope that continues, innermost first."""
+        return [scope.view() for scope in self._scopes]
 
-    def fetch_grains(self, force: bool) -> None:
-        grains = self.read_grains(force)
-        self._fresh = {s: {"grains": {**grains, **s.roster_grains()}} for s in self._scopes}
+    def tree(self, folder: str | None = None) -> Tree:
+        return Tree(self._opts, self._proxy, self.deadline, folder)
 
-    def fetch_pillar(self, clean_cache: bool, check: Callable[[], None] | None) -> None:
-        """Compile the pillar of each scope, for the grains that were fetched."""
-        source = f"this job's pillar from {source_name(self._opts)}, which is slow or down"
-        work = functools.partial(self._compile_all, clean_cache)
-        for scope, pillar in self._deadline.run(work, source, check).items():
-            self._fresh[scope]["pillar"] = pillar
+    def read_grains(self, manner: Manner) -> Settling:
+        """Read the grains with the live code. Raise if no pillar could make them whole."""
 
-    def apply(self, report: bool) -> list[Changes]:
-        """Switch the job to what was fetched. With *report*, name each scope's changed keys."""
+        def read(pillar: Pillar) -> Reading:
+            tree = self.tree()
+            return tree.run_with_proxy(read_grains, manner, pillar, waiting_for=READING_GRAINS)
+
+        settling = Settling(read, self._opts.get("pillar") or {})
+        if settling.reading.incurable_fault:
+            raise CommandExecutionError(settling.reading.incurable_fault)
+        return settling
+
+    def refresh(self, link: Link | None, request: Request, data: Compiled | None) -> Refreshed:
+        """Return once the daemon and the job are up to date. *data* may be in hand already."""
+        if self.continues and request["new_code"] and (cause := restart_needed(self._opts)):
+            raise CommandExecutionError(cause)
+        answers: list[Done] = []
+        if not reads_grains(request):
+            data = None
+        must_fetch = data is None and self.continues and reads_grains(request)
+        if must_fetch and link is not None:
+            data, answers = self._fetch_beside_daemon(link, request)
+        elif must_fetch:
+            data = self._fetch_pillars(self._fetch_grains(request), request, None)
+        elif link is not None:
+            answers = link.refresh(request, self.origin)
+        for answer in answers:
+            if answer["outcome"] != protocol.FRESH:
+                log.warning("Master %s was left out: %s", answer["name"], answer["cause"])
+        changes = [answer["changed"] for answer in answers]
+        changes += self._switch(data, request["details"])
+        return Refreshed(answers, changes)
+
+    def _fetch_beside_daemon(self, link: Link, request: Request) -> tuple[Compiled, list[Done]]:
+        """Refresh both, so that the master ends up targeting by the daemon's pillar.
+
+        It targets by the pillar that it compiled last. Where the job's is likely to differ, the
+        job goes first. Otherwise both compile at once, and the daemon again if they do differ.
+        """
+        try:
+            # First, because a grain that hangs would block the daemon, and this job's return too.
+            settling = self._fetch_grains(request)
+        except CommandExecutionError:
+            # Ask the daemon anyway, so that hook_status reports the kept grains.
+            if self.deadline.left:
+                steps = [protocol.MODULES] if request["keep"] else request["steps"]
+                link.refresh({**request, "steps": steps}, self.origin)
+            raise
+        if self.has_own_pillarenv or not compiles(request):
+            data = self._fetch_pillars(settling, request, link)
+            return data, link.refresh(request, self.origin)
+
+        link.request({**request, "fingerprint": True})
+        try:
+            data = self._fetch_pillars(settling, request, link)
+        except CommandExecutionError:
+            # Wait for the daemon anyway, so that hook_status reports the kept pillar.
+            if self.deadline.left:
+                link.outcomes(self.origin)
+            raise
+        first = link.outcomes(self.origin)
+        if fingerprint(data.last, link.key) in [answer.get("fingerprint") for answer in first]:
+            return data, first
+        second = link.refresh(request, self.origin)
+        # It was the first of the two refreshes that brought the changes.
+        changed_first = {answer["name"]: answer["changed"] for answer in first}
+        for answer in second:
+            for kind, keys in changed_first.get(answer["name"], {}).items():
+                answer["changed"].setdefault(kind, []).extend(keys)
+        return data, second
+
+    def _fetch_grains(self, request: Request) -> Settling:
+        settling = self.read_grains(manner_of(request))
+        if settling.reading.fault and not compiles(request):
+            raise CommandExecutionError(settling.reading.fault)
+        return settling
+
+    def _fetch_pillars(self, settling: Settling, request: Request, link: Link | None) -> Compiled:
+        if not compiles(request):
+            return Compiled(grains_for_job(settling.reading.grains, self._opts), [], {})
+        views = self.views()
+
+        def compile_from(grains: Grains) -> Compiled:
+            return self.deadline.run(
+                lambda: compile_views(self._opts, grains, views, request["clean_cache"]),
+                f"this job's pillar from {source_name(self._opts)}, which is slow or down",
+                link.check if link else None,
+            )
+
+        return settle(self._opts, settling, compile_from, request["lenient"])
+
+    def _switch(self, data: Compiled | None, report: bool) -> list[Changes]:
+        """Give the job *data* and the code on disk. With *report*, name each scope's changes."""
+        if self.continues:
+            forget_imports(self._opts)
         own_process = not self.caller.in_daemon or self._opts.get("multiprocessing", True)
         changes = []
-        for scope in self._scopes:
-            fresh = self._fresh.get(scope, {})
+        for index, scope in enumerate(self._scopes):
+            fresh = _share(data, index, scope.roster_grains())
             if report:
-                before = {kind: scope.opts.get(kind) for kind in fresh}
-                changes.append(changed_keys(snapshot(before), snapshot(fresh)))
+                held = {kind: scope.opts.get(kind) for kind in fresh}
+                changes.append(changed_keys(snapshot(held), snapshot(fresh)))
             scope.switch(fresh, own_process)
-        if self._scopes:
-            self._opts.update(self._fresh.get(self._scopes[0], {}))
-        self._fresh = {}
+        # The rest of this call goes by the innermost scope.
+        roster_grains = self._scopes[0].roster_grains() if self.continues else {}
+        self._opts.update(_share(data, 0, roster_grains))
         return changes
 
-    def _compile_all(self, clean_cache: bool) -> dict[Scope, Pillar]:
-        # In an engine, only this call's options have been lent a master's address.
-        address = {key: self._opts[key] for key in ("master", "master_uri") if key in self._opts}
-        shared: dict[object, Pillar] = {}
-        pillars = {}
-        for scope in self._scopes:
-            opts, grains = copy_opts(scope.opts), dict(self._fresh[scope]["grains"])
-            opts.update(address)
-            # Never with the override at first: a master that has no cached pillar would store it.
-            key = (opts["saltenv"], opts.get("pillarenv"))
-            if key not in shared:
-                shared[key] = self.last_compiled = sound_pillar(opts, grains, clean_cache)
-            pillars[scope] = _merged(opts, shared[key], scope.override)
-            if scope.override and _differs(pillars[scope], scope.opts["pillar"]):
-                # The difference may come of an external pillar, which reads the override. It is
-                # safe to send now, because a master with a cache answers from that.
-                self.last_compiled = sound_pillar(opts, grains, False, scope.override)
-                pillars[scope] = _merged(opts, self.last_compiled, scope.override)
-        return pillars
 
-
-def whole_grains(reading: Reading, opts: Opts) -> Grains:
-    if reading.fault:
-        raise CommandExecutionError(reading.fault)
-    # The job keeps the ones that it began with. New ones would reach the master, and come back
-    # as a change in any pillar that echoes them.
-    held = opts.get("grains") or {}
-    return {**reading.grains, **{key: held[key] for key in PROCESS_GRAINS if key in held}}
-
-
-def sound_pillar(
-    opts: Opts, grains: Grains, clean_cache: bool, override: Pillar | None = None
-) -> Pillar:
-    """Compile a pillar, and raise if it has errors."""
-    pillar = compile_pillar(opts, grains, clean_cache, override)
-    if pillar.get("_errors") and not clean_cache and not override:
-        # The master caches render errors too, so this one may have been mended.
-        pillar = compile_pillar(opts, grains, True)
-    if errors := render_errors(pillar, full=True):
-        raise CommandExecutionError(errors)
-    return pillar
-
-
-def volatile_grains(opts: Opts, proxy: LazyLoader | None) -> set[str]:
-    """Name the grains that differ on every read. The reads are a second apart, so clocks show."""
-    first = read_grains(opts, proxy, True, remember=False).grains
-    time.sleep(1)
-    second = read_grains(opts, proxy, True, remember=False).grains
-    return set(changed_keys(snapshot({"grains": first}), snapshot({"grains": second}))["grains"])
-
-
-def _differs(one: Pillar, other: Pillar) -> bool:
-    return snapshot({"pillar": one}) != snapshot({"pillar": other})
-
-
-def _merged(opts: Opts, pillar: Pillar, override: Pillar | None) -> Pillar:
-    """Merge a run's override in, as a state run does when it starts."""
-    if not override:
-        return pillar
-    merged: Pillar = salt.utils.dictupdate.merge(
-        pillar,
-        override,
-        strategy=opts.get("pillar_source_merging_strategy", "smart"),
-        renderer=opts.get("renderer", "yaml"),
-        merge_lists=opts.get("pillar_merge_lists", False),
-    )
-    return merged
+def _share(
+    data: Compiled | None, index: int, roster_grains: Grains
+) -> dict[str, Mapping[str, object]]:
+    """Return the ``grains`` and the ``pillar`` of one scope, as far as they were fetched."""
+    if data is None:
+        return {}
+    share: dict[str, Mapping[str, object]] = {"grains": {**data.grains, **roster_grains}}
+    if data.pillars:
+        share["pillar"] = as_secret(data.pillars[index])
+    return share

@@ -1,4 +1,4 @@
-"""Everything that saltutil-wait assumes about Salt's private parts, and the check of it.
+"""What saltutil-wait assumes about Salt's private parts, and the check of it.
 
 While an assumption does not hold, waiting calls fail and name it, other calls are stock's, and
 the hook stays out of the daemon. What can be seen in Salt's code is in the tables below. The rest
@@ -48,6 +48,9 @@ _USES = {
     "missing_modules",
     "salt.loader.lazy:LazyLoader._load": "_dict",
     "salt.loader.lazy:LazyLoader._refresh_file_mapping": "file_mapping",
+    # A run inside another shares its pauses.
+    "salt.state:State.call_high": "call_listen jid state_pause",
+    "salt.state:State.call_chunks": "check_pause kill",
     # It watches modules load, and grains being read.
     "salt.loader.lazy:LazyLoader._load_module": "missing_modules __salt_loader__",
     "salt.loader.lazy:LazyLoader._process_virtual": "run",
@@ -59,8 +62,8 @@ _USES = {
     "salt.modules.saltutil:refresh_modules": "__salt__ event.fire module_refresh",
     "salt.modules.saltutil:refresh_beacons": "__salt__ event.fire beacons_refresh",
     "salt.modules.saltutil:refresh_matchers": "__salt__ event.fire matchers_refresh",
-    "salt.modules.saltutil:_sync": "salt utils extmods sync",
-    "salt.modules.saltutil:_get_top_file_envs": "salt state HighState __context__",
+    "salt.modules.saltutil:_sync": "salt utils extmods sync _get_top_file_envs module_refresh",
+    "salt.state:BaseHighState.get_top": "get_tops",
     "salt.utils.extmods:sync": "form saltenv extmod_whitelist extmod_blacklist os remove",
     "salt.utils.asynchronous:SyncWrapper.__init__": "obj io_loop",
     "salt.utils.asynchronous:SyncWrapper._wrap": "",
@@ -103,7 +106,10 @@ def problems() -> tuple[str, ...]:
     """Name each assumption in the tables that the installed Salt breaks."""
     has_resources = hasattr(importlib.import_module("salt.modules.saltutil"), "refresh_resources")
     found = []
-    for target, names in (*_USES.items(), *(_RESOURCES_USE.items() if has_resources else ())):
+    uses = list(_USES.items())
+    if has_resources:
+        uses += _RESOURCES_USE.items()
+    for target, names in uses:
         module, _, name = target.partition(":")
         code = _code_of(module, name)
         if code is None:
@@ -121,9 +127,9 @@ def _code_of(module: str, name: str) -> types.CodeType | None:
         function = functools.reduce(getattr, name.split("."), importlib.import_module(module))
     except (ImportError, AttributeError):
         return None
-    pending: list[Any] = [
-        hook._stock.get(short, function) if hook and owner == "Minion" else function
-    ]
+    if hook and owner == "Minion":
+        function = hook._stock.get(short, function)
+    pending: list[Any] = [function]
     for each in pending:
         each = inspect.unwrap(getattr(each, "__func__", each))
         if inspect.isfunction(each):
@@ -139,5 +145,7 @@ def _names_in(code: types.CodeType) -> Iterator[object]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names_in(constant)
+        elif isinstance(constant, tuple):
+            yield from constant
         else:
-            yield from constant if isinstance(constant, tuple) else (constant,)
+            yield constant

@@ -1,13 +1,19 @@
-"""Read the grains through Salt, and notice the sources that break. Salt only logs those."""
+"""Read the grains through Salt, notice the sources that break, and settle them with the pillar.
+
+Salt only logs a source that breaks. And it reads the grains before it fetches the pillar, so a
+grain that reads the pillar is always one refresh behind.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import inspect
+import logging
 import os
 import pathlib
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import salt.config
@@ -19,15 +25,28 @@ from salt.exceptions import SaltConfigurationError
 from salt.loader.lazy import LazyLoader
 
 from . import _saltutil_salt_contract as contract
-from ._saltutil_core_cache import Note, read_note, write_note
-from ._saltutil_core_types import Grains, Opts
-from ._saltutil_salt_loader import copy_opts, watched
-from ._saltutil_salt_overlay import with_globals
-from ._saltutil_salt_trial import describe
+from ._saltutil_core_protocol import Grains, Opts, Pillar
+from ._saltutil_core_report import Note, changed_keys, differs, read_note, snapshot, write_note
+from ._saltutil_salt_code import describe
+from ._saltutil_salt_loader import WatchedData, copy_opts, watched, with_globals
+
+log = logging.getLogger(__name__)
+
+GRAINS_FAILED = "the grains could not be read: "
 
 _MAX_FAULTS = 10
+_MAX_COMPILES = 4
 # Sources are named after their modules, which cannot have these names.
-_CONFIG, _PROXY = "the configuration", "the proxy"
+_CONFIG = "the configuration"
+_PROXY = "the proxy"
+
+
+class Manner(NamedTuple):
+    """How to read the grains."""
+
+    force: bool = False  # The caller wants the grains themselves, so the grains cache will not do.
+    lenient: bool = False  # What was broken already is no fault. Only a loss is.
+    on_trial: bool = False  # They may never go live, so neither Salt's cache nor our notes change.
 
 
 class Reading(NamedTuple):
@@ -35,6 +54,14 @@ class Reading(NamedTuple):
 
     grains: Grains
     fault: str | None = None
+    # All that broke reads the pillar, so a new one may cure it. The grains then have old values.
+    curable: bool = False
+    # The grains of the sources that read the pillar, or None if no source does.
+    from_pillar: list[str] | None = None
+
+    @property
+    def incurable_fault(self) -> str | None:
+        return None if self.curable else self.fault
 
 
 class Breakage(NamedTuple):
@@ -45,113 +72,200 @@ class Breakage(NamedTuple):
     raised: bool  # Otherwise it lacks a library, which is normal on a mixed fleet.
 
 
-def read_grains(
-    opts: Opts, proxy: LazyLoader | None, force: bool, remember: bool = True
-) -> Reading:
-    """Read the grains anew, and leave *opts* as they are. *force* goes past the grains cache."""
+class Settling:
+    """Brings grains and pillar into agreement. *read* reads the grains by a given pillar."""
+
+    def __init__(self, read: Callable[[Pillar], Reading], pillar: Pillar) -> None:
+        self.reading = read(pillar)
+        self._read = read
+        self._pillar = pillar
+        self._compiles = 0
+
+    def needs_another_compile(self, pillar: Pillar) -> bool:
+        """Take the pillar that was compiled from ``reading``, and read again what depends on it."""
+        self._compiles += 1
+        old = self.reading
+        if old.from_pillar is None or not differs("pillar", self._pillar, pillar):
+            return False
+        new = self._read(pillar)
+        names = {*old.from_pillar, *(new.from_pillar or ())}
+        before = {name: old.grains.get(name) for name in names}
+        after = {name: new.grains.get(name) for name in names}
+        gained = any(before[name] is None and after[name] is not None for name in names)
+        # The master targets by the grains of the last compile. So it is sent none that come of a
+        # broken pillar, unless they are new, and may be just what that pillar lacks.
+        if pillar.get("_errors") and not gained:
+            return False
+        self.reading = new
+        self._pillar = pillar
+        changed = changed_keys(snapshot({"grains": before}), snapshot({"grains": after}))["grains"]
+        if new.incurable_fault or not changed:
+            return False
+        if self._compiles < _MAX_COMPILES:
+            return True
+        fault = (
+            f"the grains and the pillar do not settle: after {self._compiles} compiles, each still "
+            f"changes the other (grains: {', '.join(changed)})"
+        )
+        self.reading = Reading(new.grains, fault)
+        return False
+
+
+def read_grains(opts: Opts, proxy: LazyLoader | None, manner: Manner, pillar: Pillar) -> Reading:
+    """Read the grains anew, by *pillar*, and leave *opts* as they are."""
     # First, because Salt ends the process if its main configuration file does not parse.
-    faults = [*_file_faults(opts)]
-    if not faults:
-        grains, gave, broken = _watch_salt_read(opts, proxy, force)
-        known = read_note(opts, "grains")
-        lost = set(opts.get("grains") or ()).difference(grains)
-        faults = harmful(broken, gave, known, lost, force)
-        if not faults:
-            note: Note = {**{each.source: [] for each in broken}, **gave}
-            if remember and gave and note != known and (force or known or broken):
-                write_note(opts, "grains", note)
-            return Reading(grains)
-        if opts.get("grains_cache"):  # Salt has just put the incomplete grains there.
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(os.path.join(opts["cachedir"], "grains.cache.p"))
-    return Reading({}, "the grains could not be read: " + "; ".join(faults[:_MAX_FAULTS]))
+    main_faults, file_faults = _file_faults(opts)
+    if main_faults or (file_faults and not manner.lenient):
+        return Reading({}, _summary([*main_faults, *file_faults]))
+
+    watch = _Watch(opts, pillar)
+    if manner.on_trial:
+        watch.opts["grains_cache"] = False
+    # Cached grains that came of a pillar would not follow the new one.
+    grains = watch.read(proxy, force=manner.force or bool(read_note(opts, "readers")))
+    gave = {source: sorted(names) for source, names in watch.gave.items()}
+    from_pillar = None
+    if watch.readers:
+        from_pillar = [name for source in watch.readers for name in gave.get(source, ())]
+
+    held = opts.get("grains") or {}
+    lost = set(held).difference(grains)
+    known = read_note(opts, "grains")
+    strict = manner.force and not manner.lenient
+    faults = harmful(watch.broken, gave, known, lost, strict)
+    if lost:
+        faults += [Breakage(_CONFIG, message, True) for message in file_faults]
+    if faults:
+        if not manner.on_trial:  # Salt may just have cached the incomplete grains.
+            drop_grains_cache(opts)
+        curable = all(each.source in watch.readers for each in faults)
+        grains.update({name: held[name] for name in lost})
+        return Reading(grains, _summary([each.message for each in faults]), curable, from_pillar)
+
+    if manner.lenient:
+        for message in (*file_faults, *(each.message for each in watch.broken if each.raised)):
+            log.warning("Going on, because no grain is lost by it: %s", message)
+    if gave and not manner.on_trial:
+        write_note(opts, "readers", {source: [] for source in watch.readers})
+        if manner.force or known or watch.broken:
+            write_note(opts, "grains", {**{each.source: [] for each in watch.broken}, **gave})
+    return Reading(grains, from_pillar=from_pillar)
 
 
 def harmful(
-    broken: list[Breakage], gave: Note, known: Note, lost: set[str], force: bool
-) -> list[str]:
+    broken: list[Breakage], gave: Note, known: Note, lost: set[str], strict: bool
+) -> list[Breakage]:
     """Choose the breakages that fail a refresh.
 
-    Those are the ones that cost grains and, if the caller asked for grains, all that raised.
-    *gave* has the grains that each source gives now, and *known* those of the last good read.
-    *lost* are the grains in force that are gone; a source that is not known may have given them.
+    Those are the ones that cost grains and, if *strict*, all that raised. *gave* has the grains
+    that each source gives now, and *known* those of the last good read. *lost* are the grains in
+    force that are gone; a source that is not known may have given them.
     """
     unexplained = lost.difference(*known.values())
-    return [
-        each.message
-        for each in broken
-        if (force and each.raised)
-        or set(known.get(each.source, unexplained)).difference(gave.get(each.source, ()))
-    ]
+    chosen = []
+    for each in broken:
+        used_to_give = set(known.get(each.source, unexplained))
+        missing = used_to_give.difference(gave.get(each.source, ()))
+        if missing or (strict and each.raised):
+            chosen.append(each)
+    return chosen
 
 
-def _watch_salt_read(
-    opts: Opts, proxy: LazyLoader | None, force: bool
-) -> tuple[Grains, Note, list[Breakage]]:
-    gave: dict[str, set[str]] = collections.defaultdict(set)
-    broken: list[Breakage] = []
-    loaders: list[LazyLoader] = []
+def volatile_grains(opts: Opts, proxy: LazyLoader | None) -> list[str]:
+    """Name the grains that differ on every read. The reads are a second apart, so clocks show."""
+    manner = Manner(force=True, lenient=True, on_trial=True)
+    pillar = opts.get("pillar") or {}
+    first = read_grains(opts, proxy, manner, pillar).grains
+    time.sleep(1)
+    second = read_grains(opts, proxy, manner, pillar).grains
+    return changed_keys(snapshot({"grains": first}), snapshot({"grains": second}))["grains"]
 
-    def note(source: str, name: str, result: object, counts: bool) -> None:
-        if isinstance(result, Mapping):
-            gave[source].update(map(str, result))
-        elif isinstance(result, Exception) and counts:
-            message = f"{name} raised {type(result).__name__}; see the minion log"
-            broken.append(Breakage(source, message, True))
 
-    def watch_grains(function: Callable[..., object], result: object) -> None:
-        module, name = function.__module__ or "", getattr(function, "__name__", "")
+def drop_grains_cache(opts: Opts) -> None:
+    if opts.get("grains_cache"):
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(os.path.join(opts["cachedir"], "grains.cache.p"))
+
+
+def _summary(faults: list[str]) -> str:
+    return GRAINS_FAILED + "; ".join(faults[:_MAX_FAULTS])
+
+
+class _Watch:
+    """One read of the grains by Salt, and what each of their sources did in it."""
+
+    def __init__(self, opts: Opts, pillar: Pillar) -> None:
+        self.gave: dict[str, set[str]] = collections.defaultdict(set)
+        self.broken: list[Breakage] = []
+        self.readers: set[str] = set()  # The custom sources that have read the pillar.
+        self._pillar = WatchedData(pillar)
+        # A copy, because Salt puts the configuration's grains into opts["grains"] along the way.
+        self.opts = copy_opts(opts, pillar=self._pillar)
+
+    def read(self, proxy: LazyLoader | None, force: bool) -> Grains:
+        loaders: list[LazyLoader] = []  # With a hit in the grains cache, Salt builds none.
+
+        def grain_funcs(*args: object, **kwargs: object) -> LazyLoader:
+            loaders.append(watched(salt.loader.grain_funcs(*args, **kwargs), self._saw_grain))
+            return loaders[-1]
+
+        if proxy is not None:
+            proxy = watched(proxy, self._saw_proxy)
+        read = with_globals(salt.loader.grains, grain_funcs=grain_funcs)
+        grains: Grains = read(self.opts, force, proxy=proxy)
+        for loader in loaders:
+            contract.confirm(contract.GRAINS_ARE_WATCHED, self.gave)
+            self.gave[_CONFIG].update(map(str, self.opts["grains"]))
+            self._note_failed_imports(loader)
+        return grains
+
+    def _saw_grain(self, function: Callable[..., object], result: object) -> None:
+        module = function.__module__ or ""
         source = module.partition(".grains.")[2]
-        counts = isinstance(result, Exception) and ".ext." in module and _is_grain(function)
-        note(source, f"the custom grain {source}.{name}", result, counts)
+        custom = ".ext." in module
+        if self._pillar.was_read() and custom:
+            self.readers.add(source)
+        if isinstance(result, Mapping):
+            self.gave[source].update(map(str, result))
+        elif isinstance(result, Exception) and custom and _is_grain(function):
+            name = getattr(function, "__name__", "")
+            self._note_error(source, f"the custom grain {source}.{name}", result)
 
-    def watch_proxy(function: Callable[..., object], result: object) -> None:
-        if getattr(function, "__name__", "") == "grains":
-            note(_PROXY, "the proxy's grains function", result, True)
+    def _saw_proxy(self, function: Callable[..., object], result: object) -> None:
+        if getattr(function, "__name__", "") != "grains":
+            return
+        if isinstance(result, Mapping):
+            self.gave[_PROXY].update(map(str, result))
+        elif isinstance(result, Exception):
+            self._note_error(_PROXY, "the proxy's grains function", result)
 
-    def grain_funcs(*args: object, **kwargs: object) -> LazyLoader:
-        loaders.append(watched(salt.loader.grain_funcs(*args, **kwargs), watch_grains))
-        return loaders[-1]
+    def _note_error(self, source: str, name: str, error: Exception) -> None:
+        message = f"{name} raised {type(error).__name__}; see the minion log"
+        self.broken.append(Breakage(source, message, raised=True))
 
-    # On a copy, because Salt puts the configuration's grains into opts["grains"] along the way.
-    own = copy_opts(opts)
-    read = with_globals(salt.loader.grains, grain_funcs=grain_funcs)
-    grains = read(own, force, proxy=watched(proxy, watch_proxy) if proxy is not None else None)
-    for loader in loaders:
-        contract.confirm(contract.GRAINS_ARE_WATCHED, gave)
-        gave[_CONFIG].update(map(str, own["grains"]))
+    def _note_failed_imports(self, loader: LazyLoader) -> None:
         for source, (path, *_) in loader.file_mapping.items():
             error = loader.missing_modules.get(source)
             if isinstance(error, BaseException) and loader.mod_type_check(path) == "ext":
-                cause = describe(error, opts.get("pillar"))
-                message = f"_grains/{os.path.basename(path)} {cause}"
-                broken.append(Breakage(source, message, not isinstance(error, ImportError)))
-    return grains, {source: sorted(keys) for source, keys in gave.items()}, broken
+                message = f"_grains/{os.path.basename(path)} {describe(error, self._pillar)}"
+                self.broken.append(Breakage(source, message, not isinstance(error, ImportError)))
 
 
 def _is_grain(function: Callable[..., object]) -> bool:
     """Leave out a module's public helpers, which Salt calls without their arguments."""
-    return not any(
-        each.default is each.empty
-        and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-        and name not in ("proxy", "grains")
-        for name, each in inspect.signature(function).parameters.items()
-    )
+    for name, parameter in inspect.signature(function).parameters.items():
+        variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        required = parameter.default is parameter.empty and not variadic
+        if required and name not in ("proxy", "grains"):
+            return False
+    return True
 
 
-def _file_faults(opts: Opts) -> Iterator[str]:
-    if "conf_file" in opts:
-        yield from _config_faults(opts["conf_file"], opts["default_include"])
-        folder = opts["conf_file"]
-        if not os.path.isdir(folder):
-            folder = os.path.dirname(folder)
-        if salt.utils.platform.is_proxy():
-            folder = os.path.join(folder, "proxy.d", opts["id"])
-        yield from _static_file_faults(pathlib.Path(folder, "grains"))
-
-
-def _config_faults(main: str, default_include: str) -> list[str]:
-    """Name the configuration files that do not parse. Salt rereads them for their grains."""
+def _file_faults(opts: Opts) -> tuple[list[str], list[str]]:
+    """Check the files that Salt rereads for their grains: the main one, and all the others."""
+    if "conf_file" not in opts:
+        return [], []
+    main = opts["conf_file"]
     faults = []
 
     def read(path: str) -> Opts:
@@ -163,22 +277,35 @@ def _config_faults(main: str, default_include: str) -> list[str]:
         return config
 
     config = read(main) if os.path.isfile(main) else {}
+    if faults:
+        return faults, []
     include = with_globals(salt.config.include_config, _read_conf_file=read)
-    for pattern in (config.get("default_include", default_include), config.get("include")):
-        include(pattern, main, verbose=False)
-    return faults
+    include(config.get("default_include", opts["default_include"]), main, verbose=False)
+    include(config.get("include"), main, verbose=False)
+
+    folder = main if os.path.isdir(main) else os.path.dirname(main)
+    if salt.utils.platform.is_proxy():
+        folder = os.path.join(folder, "proxy.d", opts["id"])
+    static_fault = _static_file_fault(pathlib.Path(folder, "grains"))
+    if static_fault:
+        faults.append(static_fault)
+    return [], faults
 
 
-def _static_file_faults(path: pathlib.Path) -> Iterator[str]:
+def _static_file_fault(path: pathlib.Path) -> str | None:
     # This is the parser that Salt uses for this file: since 3008, PyYAML's own.
     parser = getattr(salt.grains.extra, "yaml", salt.utils.yaml)
     try:
-        grains = parser.safe_load(path.read_bytes()) if path.is_file() else None
+        if not path.is_file():
+            return None
+        grains = parser.safe_load(path.read_bytes())
     except OSError as exc:
-        yield str(exc)
+        return str(exc)
     except Exception as exc:  # It is not always a YAMLError: a bad date is a ValueError.
         mark = getattr(exc, "problem_mark", None)
-        yield f"{path} is not valid YAML" + (f" near line {mark.line + 1}" if mark else "")
-    else:
-        if grains and not isinstance(grains, dict):
-            yield f"{path} does not hold 'name: value' pairs"
+        if mark:
+            return f"{path} is not valid YAML near line {mark.line + 1}"
+        return f"{path} is not valid YAML"
+    if grains and not isinstance(grains, dict):
+        return f"{path} does not hold 'name: value' pairs"
+    return None

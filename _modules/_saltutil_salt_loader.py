@@ -1,23 +1,59 @@
-"""Give Salt's loaders new data and code, and watch what they run."""
+"""Work with Salt's loaders: run Salt's code in other surroundings, watch it, and reload it."""
 
 from __future__ import annotations
 
+import copy
+import importlib.util
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import salt.loader
+import salt.utils.minions
 from salt.loader.lazy import LazyLoader
 
-from ._saltutil_core_types import Opts
+from ._saltutil_core_expect import engines
+from ._saltutil_core_protocol import Opts
 
 # Is told of each function that a loader has run, and of what it returned or raised.
 Watcher = Callable[[Callable[..., object], object], None]
 
 
-def copy_opts(opts: Opts) -> Opts:
+def copy_opts(opts: Opts, **changes: object) -> Opts:
     """Copy options shallowly. 3008's own ``copy`` rebuilds all of pillar, and can fail at it."""
-    copy: Opts = opts.from_parent(opts) if hasattr(opts, "from_parent") else dict(opts)
-    return copy
+    own: Opts = opts.from_parent(opts) if hasattr(opts, "from_parent") else dict(opts)
+    own.update(changes)
+    return own
+
+
+# Salt's own code, with some of its surroundings replaced for one caller and nobody else.
+
+
+class Overlay:
+    """Stand in for an object, with some attributes replaced."""
+
+    def __init__(self, target: object, **replaced: object) -> None:
+        vars(self).update(replaced, _overlaid=target)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._overlaid, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._overlaid, name, value)
+
+
+def with_globals(function: types.FunctionType, **replaced: object) -> Callable[..., Any]:
+    """Copy a function, with some of its globals replaced. If it recurses, it calls the copy."""
+    namespace = {**function.__globals__, **replaced}
+    twin = types.FunctionType(
+        function.__code__, namespace, None, function.__defaults__, function.__closure__
+    )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    namespace[function.__name__] = twin
+    return twin
+
+
+# Watching users' code.
 
 
 def watched(loader: LazyLoader, watcher: Watcher) -> LazyLoader:
@@ -40,9 +76,50 @@ def watched(loader: LazyLoader, watcher: Watcher) -> LazyLoader:
     return twin
 
 
+def _counted(name: str) -> Any:
+    def method(self: WatchedData, *args: object) -> object:
+        self.reads.append(name)
+        return getattr(dict, name)(self, *args)
+
+    return method
+
+
+class WatchedData(dict[str, object]):
+    """Pillar or grains that notice being read, which shows what depends on them."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.reads: list[str] = []
+
+    def was_read(self) -> bool:
+        """Tell whether it was read since the last time that this was asked."""
+        read = bool(self.reads)
+        self.reads.clear()
+        return read
+
+    def __deepcopy__(self, memo: dict[int, object]) -> WatchedData:
+        # Loaders give each module a copy of its own. That is no read, but reading the copy is.
+        twin = WatchedData(copy.deepcopy(list(super().items()), memo))
+        twin.reads = self.reads
+        return twin
+
+    __contains__ = _counted("__contains__")
+    __getitem__ = _counted("__getitem__")
+    __iter__ = _counted("__iter__")
+    __len__ = _counted("__len__")
+    get = _counted("get")
+    items = _counted("items")
+    keys = _counted("keys")
+    values = _counted("values")
+
+
+# New data and code for loaders that are in use.
+
+
 def linked_loaders(roots: Iterable[object]) -> Iterator[LazyLoader]:
     """Yield *roots* and the loaders behind their dunders, but for the proxy's live connection."""
-    seen, pending = set(), list(roots)
+    seen = set()
+    pending = list(roots)
     while pending:
         loader = pending.pop()
         if isinstance(loader, LazyLoader) and loader.tag != "proxy" and id(loader) not in seen:
@@ -54,7 +131,8 @@ def linked_loaders(roots: Iterable[object]) -> Iterator[LazyLoader]:
 def rebind(loader: LazyLoader, data: Mapping[str, object]) -> None:
     """Give a loader new ``pillar`` or ``grains``. The old dicts may be shared, so they stay."""
     for key, value in data.items():
-        loader.opts[key] = loader.pack[f"__{key}__"] = value
+        loader.opts[key] = value
+        loader.pack[f"__{key}__"] = value
 
 
 def unload(loader: LazyLoader) -> None:
@@ -83,11 +161,29 @@ def unload(loader: LazyLoader) -> None:
                 loader._dict[f"{alias}.{name.rpartition('.')[2]}"] = function
 
 
-def unmet_matches(opts: Opts, conditions: list[str]) -> list[str]:
+# Salt's matchers.
+
+
+def unmet_matches(opts: Opts, matches: list[str]) -> list[str]:
     """Return the compound matches that Salt's own matchers deny for the data in *opts*."""
-    if not conditions:
+    if not matches:
         return []
     opts = copy_opts(opts)
     opts.setdefault("pillar", {})  # A masterless daemon has none.
-    match = salt.loader.matchers(opts)["compound_match.match"]
-    return [condition for condition in conditions if match(condition, opts=opts) is not True]
+    compound = salt.loader.matchers(opts)["compound_match.match"]
+    return [match for match in matches if compound(match, opts=opts) is not True]
+
+
+def why_hopeless(opts: Opts, match: str) -> str | None:
+    """Say why no refresh can make a well-formed compound match hold on this minion, if none can."""
+    for word in match.split():
+        term = salt.utils.minions.parse_target(word)
+        if "@" in word and not term["engine"]:
+            return f"this Salt has no matcher for {word!r}"
+        if term["engine"] == "R" and not importlib.util.find_spec("seco"):
+            return f"{word!r} needs the range library, which this minion lacks"
+        if term["engine"] == "N" and term["pattern"] not in (opts.get("nodegroups") or ()):
+            return f"only the master knows the nodegroup in {word!r}; write its definition instead"
+    if engines(match) <= {"E", "L"} and unmet_matches(opts, [match]):
+        return "it is only about the minion's id, which does not match"
+    return None

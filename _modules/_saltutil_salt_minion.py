@@ -11,22 +11,20 @@ import sys
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Protocol, TypedDict
 
+import salt.loader
 import salt.payload
-import salt.transport
 import salt.utils.event
 from salt.loader.lazy import LazyLoader
 from salt.minion import Minion, MinionManager
 
+from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_contract as contract
-from ._saltutil_core_protocol import EventData
-from ._saltutil_core_types import Grains, Opts, Pillar
-from ._saltutil_salt_loader import copy_opts, linked_loaders, rebind
-from ._saltutil_salt_overlay import Overlay
+from ._saltutil_core_protocol import EventData, Grains, Opts, Outcome, Pillar
+from ._saltutil_salt_code import code_stamp, describe
+from ._saltutil_salt_loader import Overlay, copy_opts, linked_loaders, rebind, watched, with_globals
 
 # 3006 runs on its own copy of tornado, although the real one may be installed beside it.
-gen = sys.modules[
-    "salt.ext.tornado.gen" if "salt.ext.tornado.gen" in sys.modules else "tornado.gen"
-]
+gen = sys.modules.get("salt.ext.tornado.gen") or sys.modules["tornado.gen"]
 
 Methods = dict[str, Callable[..., Any]]
 
@@ -119,8 +117,7 @@ async def run_pillar_refresh(
         # A sub-proxy has no token. On 3008, registering would abort its refresh halfway.
         vars(overlay)["_register_resources_with_master"] = lambda: gen.sleep(0)
     if staged_grains is not None:
-        vars(overlay)["opts"] = copy_opts(minion.opts)
-        overlay.opts["grains"] = staged_grains
+        vars(overlay)["opts"] = copy_opts(minion.opts, grains=staged_grains)
     merges = minion.opts.get("ssh_merge_pillar")
     if minion.opts["file_client"] == "local":
         # A local compile would merge the old pillar in, with its removed keys and its errors.
@@ -148,18 +145,6 @@ def named_arguments(
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
-def bus_address(opts: Opts) -> str | tuple[str, int]:
-    """Ask Salt where the minion publishes its events: a socket path, or a host and port."""
-    if hasattr(salt.transport, "ipc_publish_server"):
-        server = salt.transport.ipc_publish_server("minion", opts)
-        server.close()
-        address: str | tuple[str, int] = server.pub_path or (server.pub_host, server.pub_port)
-        return address
-    with salt.utils.event.get_event("minion", opts=opts, listen=False) as event:
-        uri: str | int = event.puburi
-    return ("127.0.0.1", uri) if isinstance(uri, int) else uri
-
-
 def has_token(minion: Minion, data: EventData) -> bool:
     """With ``ipc_mode: tcp`` any local user can fire events, so 3008 asks for a token."""
     token = minion.opts.get("ipc_write_token")
@@ -181,7 +166,8 @@ def publish_directly(manager: MinionManager, tag: str, data: EventData) -> bool:
     stamp = datetime.datetime.now(datetime.timezone.utc).replace(tzinfo=None).isoformat()
     package = _packed(tag, {**data, "_stamp": stamp})
     publisher = getattr(manager, "event_publisher", None)
-    if publish := getattr(publisher, "publish_payload", None):
+    publish = getattr(publisher, "publish_payload", None)
+    if publish is not None:
         gen.convert_yielded(publish(package))
         return True
     publish = getattr(publisher, "handle_publish", None)
@@ -202,3 +188,96 @@ def _packed(tag: str, data: EventData) -> bytes:
     """Serialise an event the way that ``Minion.handle_event`` receives it."""
     body: bytes = salt.payload.dumps(data, use_bin_type=True)
     return f"{tag}{salt.utils.event.TAGEND}".encode() + body
+
+
+class Resources:
+    """One refresh of a connection's resources, which came with 3008.
+
+    Salt only logs a source that breaks. Here it is a failure, and the old resources stay.
+    """
+
+    def __init__(self, minion: Minion) -> None:
+        self._minion = minion
+        self._faults: list[str] = []
+        self._registered = False
+
+    def methods(self) -> Methods:
+        """Return stand-ins for the two methods that Salt's pillar refresh calls."""
+        return {
+            "_discover_resources": self._discover,
+            "_register_resources_with_master": self._register,
+        }
+
+    async def refresh(self) -> None:
+        self._minion.opts["resources"] = self._discover()
+        await self._register()
+
+    def outcome(self) -> Outcome:
+        if self._faults:
+            cause = "the resources could not be read: " + "; ".join(sorted(set(self._faults)))
+            return Outcome(protocol.FAILED, cause)
+        if not self._registered:
+            return Outcome(protocol.UNREACHABLE, "the resources could not be registered with it")
+        return Outcome(protocol.FRESH)
+
+    @property
+    def in_use(self) -> bool:
+        """Tell whether the minion has resources, or should have."""
+        return bool(self._faults or self._minion.opts.get("resources"))
+
+    def _watch(self, function: Callable[..., object], result: object) -> None:
+        name = getattr(function, "__name__", "")
+        if isinstance(result, Exception) and name in ("discover", "grains"):
+            kind = function.__module__.rpartition(".")[2]
+            self._faults.append(f"{kind}.{name} raised {type(result).__name__}; see the minion log")
+
+    def _discover(self) -> Mapping[str, list[str]]:
+        minion = self._minion
+        loaders: list[LazyLoader] = []
+
+        def resource(*args: object, **kwargs: object) -> LazyLoader:
+            loaders.append(watched(salt.loader.resource(*args, **kwargs), self._watch))
+            return loaders[-1]
+
+        own_salt = Overlay(salt, loader=Overlay(salt.loader, resource=resource))
+        discover = with_globals(type(minion)._discover_resources, salt=own_salt)
+        found: Mapping[str, list[str]] = discover(minion)
+        held: Mapping[str, list[str]] = minion.opts.get("resources") or {}
+        for kind in held:
+            error = loaders[0].missing_modules.get(kind)
+            if isinstance(error, BaseException):
+                cause = describe(error, minion.opts.get("pillar"))
+                self._faults.append(f"the module {kind} {cause}")
+        if self._faults:
+            return held
+        return found
+
+    async def _register(self) -> None:
+        minion = self._minion
+        if self._faults:
+            return
+        kinds = minion.opts.get("resources")
+        if kinds:
+            # No refresh of Salt's builds the resources' loaders again, so they keep old code.
+            code = f"{sorted(kinds)} {code_stamp(minion.opts['extension_modules'])}"
+            if record(minion).get("resource_code") != code:
+                minion.gen_modules()
+                record(minion)["resource_code"] = code
+
+        def collect() -> object:
+            functions = watched(minion.resource_funcs, self._watch)
+            grains = type(minion)._collect_resource_grains(
+                Overlay(minion, resource_funcs=functions)
+            )
+            if self._faults:
+                return getattr(minion, "_resource_grains_cache", {})
+            return grains
+
+        async def send(*args: object, **kwargs: object) -> None:
+            if not self._faults:
+                await minion._send_req_async_main(*args, **kwargs)
+                self._registered = True
+
+        await type(minion)._register_resources_with_master(
+            Overlay(minion, _collect_resource_grains=collect, _send_req_async_main=send)
+        )

@@ -1,25 +1,30 @@
-"""Find the calling job, and give it new pillar, grains and code.
+"""Find the calling job, give it new pillar, grains and code, and run its states anew.
 
 Salt hands a function no reference to the job that called it, so the job is read off the stack.
 """
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import salt.utils.url
+from salt.exceptions import CommandExecutionError
 from salt.loader.lazy import LazyLoader
 from salt.state import BaseHighState, State
 
 from . import _saltutil_salt_contract as contract
-from ._saltutil_core_types import Grains, Opts, Pillar
+from ._saltutil_core_protocol import Grains, Opts, Pillar
 from ._saltutil_salt_loader import linked_loaders, rebind, unload
 
 # Where stock saltutil remembers, for the rest of a job, which environments the top file chose.
 TOP_ENVS_KEY = "saltutil._top_file_envs"
 
 _MINIONS = ("salt.minion", "metaproxy.proxy", "metaproxy.deltaproxy")
+# These arguments of a state run limit what it may do, so they bind a run inside it too.
+_INHERITED = ("exclude", "whitelist", "localconfig", "state_events", "__pub_jid")
 
 
 class LoaderCall(NamedTuple):
@@ -31,7 +36,8 @@ class LoaderCall(NamedTuple):
 
     @property
     def module(self) -> str:
-        return (getattr(self.function, "__module__", None) or "").rpartition(".")[2]
+        full_name = getattr(self.function, "__module__", None) or ""
+        return full_name.rpartition(".")[2]
 
     @property
     def name(self) -> str:
@@ -44,6 +50,16 @@ class Choice(NamedTuple):
     highstate: BaseHighState
     environments: Collection[str]
     whitelist: object
+
+
+class View(NamedTuple):
+    """What it takes to compile the pillar of one scope."""
+
+    saltenv: str | None
+    pillarenv: str | None
+    override: Pillar | None
+    held: Pillar | None  # With an override, the pillar that the scope has now.
+    roster_grains: Grains
 
 
 class Scope:
@@ -61,6 +77,15 @@ class Scope:
     def override(self) -> Pillar | None:
         """Return what the run was given as ``pillar=``."""
         return getattr(self.state, "_pillar_override", None) or None
+
+    def view(self) -> View:
+        return View(
+            saltenv=self.opts["saltenv"],
+            pillarenv=self.opts.get("pillarenv"),
+            override=self.override,
+            held=self.opts["pillar"] if self.override else None,
+            roster_grains=self.roster_grains(),
+        )
 
     def roster_grains(self) -> Grains:
         """Return the grains that salt-ssh shipped with this run, which no reread would find."""
@@ -98,70 +123,166 @@ class Scope:
             _reload(self.state, self.low)
 
 
-class Caller(NamedTuple):
-    """The job on this thread's stack."""
+class Caller:
+    """The job on this thread's stack. *opts* are those of the loader that called us."""
 
-    runs: list[Scope]  # The state runs, innermost first.
-    outside: Scope
-    continues_after_call: bool  # Code outside the state runs will go on to read pillar.
-    in_daemon: bool
-    daemon_opts: Opts | None  # For a published job, those of the connection that it came through.
-    choice: Choice | None  # Only during a highstate's own sync.
+    def __init__(self, opts: Opts) -> None:
+        self.runs: list[Scope] = []  # The state runs, innermost first.
+        self.outside = Scope(opts)
+        self.in_daemon = False
+        self.daemon_opts: Opts | None = None  # Of the connection that a published job came through.
+        self.choice: Choice | None = None  # Only during a highstate's own sync.
+        self._opts = opts
+        self._one_function = False  # The job ends when its outermost function returns.
+        frame = inspect.currentframe()
+        while frame is not None and not self.in_daemon and not self._one_function:
+            self._read(frame)
+            frame = frame.f_back
+
+    @property
+    def calls(self) -> list[LoaderCall]:
+        return [call for scope in (*self.runs, self.outside) for call in scope.calls]
+
+    @property
+    def continuing(self) -> list[Scope]:
+        """Return the scopes that go on after this call, and may then read pillar or grains."""
+        calls = self.outside.calls
+        # A lone call to us, or to state.apply, reads nothing afterwards. It is spared a compile.
+        lone = self._one_function and all(call.module in ("saltutil", "state") for call in calls)
+        if lone or not calls:
+            return self.runs
+        return [*self.runs, self.outside]
 
     def confirm(self) -> None:
         """Raise unless the stack was understood. A job that was not found would stay stale."""
-        calls = [call for scope in (*self.runs, self.outside) for call in scope.calls]
-        contract.confirm(contract.CALLED_BY_A_LOADER, calls)
+        contract.confirm(contract.CALLED_BY_A_LOADER, self.calls)
         strays = [call for call in self.outside.calls if call.loader.tag == "states"]
         contract.confirm(contract.STATES_RUN_IN_A_STATE, not strays)
 
+    def _read(self, frame: Any) -> None:
+        module = frame.f_globals.get("__name__", "")
+        function = frame.f_code.co_name.lstrip("_")
+        if (module, function) == ("salt.loader.lazy", "run_as"):
+            names = frame.f_locals
+            self._add_call(LoaderCall(names["self"], names["_func_or_method"], names["kwargs"]))
+        elif (module, function) == ("salt.utils.templates", "render_jinja_tmpl"):
+            self.outside.templates.append(frame.f_locals["decoded_context"])
+        elif module == "salt.state":
+            self._read_state_frame(frame, function)
+        elif function in ("thread_return", "thread_multi_return") and module.endswith(_MINIONS):
+            self.in_daemon = True
+            self.daemon_opts = frame.f_locals["opts"]
+            self._one_function = function == "thread_return"
+        elif (module, function) == ("salt.utils.schedule", "handle_func"):
+            self.in_daemon = self._opts.get("__role") == "minion"
+            self._one_function = True
+        elif (module, function) == ("salt.cli.caller", "call"):
+            self._one_function = True
 
-def read_caller(opts: Opts) -> Caller:
-    """Read the job off the stack. *opts* are those of the loader that called us."""
-    runs: list[Scope] = []
-    scope = Scope(opts)
-    in_daemon = single = False
-    daemon_opts = choice = None
-    frame = inspect.currentframe()
-    while frame is not None and not in_daemon and not single:
-        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name.lstrip("_")
-        if (module, name) == ("salt.loader.lazy", "run_as"):
-            call = LoaderCall(*(frame.f_locals[k] for k in ("self", "_func_or_method", "kwargs")))
-            if call.loader.tag != "executor":
-                scope.calls.append(call)
-                scope.opts = call.loader.opts
-            if call.module == "state" and runs and runs[-1].started_by is None:
-                runs[-1].started_by = call
-        elif (module, name) == ("salt.utils.templates", "render_jinja_tmpl"):
-            scope.templates.append(frame.f_locals["decoded_context"])
-        elif module == "salt.state" and (state := _state_of(frame.f_locals)):
-            if all(run.state is not state for run in runs):
-                scope.state, scope.opts = state, state.opts
-                runs.append(scope)
-                scope = Scope(opts)
-            if name == "call":
-                runs[-1].low = runs[-1].low or frame.f_locals.get("low")
-            elif name == "load_dynamic":
-                whitelist = frame.f_back and frame.f_back.f_locals.get("whitelist")
-                choice = Choice(frame.f_locals["self"], frame.f_locals["matches"], whitelist)
-        elif name in ("thread_return", "thread_multi_return") and module.endswith(_MINIONS):
-            in_daemon, single = True, name == "thread_return"
-            daemon_opts = frame.f_locals["opts"]
-        elif (module, name) == ("salt.utils.schedule", "handle_func"):
-            in_daemon, single = opts.get("__role") == "minion", True
-        elif (module, name) == ("salt.cli.caller", "call"):
-            single = True
-        frame = frame.f_back
-    # A lone call to us, or to state.apply, reads nothing afterwards, so it is spared the compile.
-    lone = single and all(call.module in ("saltutil", "state") for call in scope.calls)
-    return Caller(runs, scope, bool(scope.calls) and not lone, in_daemon, daemon_opts, choice)
+    def _add_call(self, call: LoaderCall) -> None:
+        if call.loader.tag != "executor":
+            self.outside.calls.append(call)
+            self.outside.opts = call.loader.opts
+        if call.module == "state" and self.runs and self.runs[-1].started_by is None:
+            self.runs[-1].started_by = call
+
+    def _read_state_frame(self, frame: Any, function: str) -> None:
+        state = _state_of(frame.f_locals)
+        if state is None:
+            return
+        if all(run.state is not state for run in self.runs):
+            # All that was taken to be outside a run so far is inside this one.
+            self.outside.state = state
+            self.outside.opts = state.opts
+            self.runs.append(self.outside)
+            self.outside = Scope(self._opts)
+        if function == "call" and self.runs[-1].low is None:
+            self.runs[-1].low = frame.f_locals.get("low")
+        elif function == "load_dynamic":
+            whitelist = frame.f_back.f_locals.get("whitelist")
+            self.choice = Choice(frame.f_locals["self"], frame.f_locals["matches"], whitelist)
+
+
+def rerun(
+    opts: Opts,
+    functions: Mapping[str, Callable[..., object]],
+    mods: object,
+    sync_all: Callable[[object], object],
+) -> dict[str, object] | None:
+    """Call *sync_all* with the run's saltenv, then apply *mods* or the highstate inside that run.
+
+    Do nothing, and return None, in a run that was itself started in this way.
+    """
+    caller = Caller(opts)
+    caller.confirm()
+    if [call.name for call in caller.calls].count("saltutil.rerun") > 1:
+        return None
+    run = next(iter(caller.runs), None)
+    if run is None or run.started_by is None or run.started_by.name == "state.pkg":
+        raise CommandExecutionError(
+            "saltutil.apply runs only as a state, and neither under salt-ssh nor in a spawned "
+            "parallel state: there the run cannot be rendered anew"
+        )
+    given = run.started_by.kwargs
+    # Not the run's options: state.sls sets "base" there, which would hide the other environments.
+    opts["saltenv"] = given.get("saltenv") or caller.outside.opts["saltenv"]
+    refreshed = sync_all(opts["saltenv"])
+
+    function = "state.apply"
+    if run.started_by.name == "state.top" and not mods:  # This run's highstate has its own top.
+        function = "state.top"
+        mods = salt.utils.url.parse(run.opts["state_top"])[0]
+    with _sharing_pauses(run.state, given.get("__pub_jid")):
+        states = functions[function](
+            mods,
+            **{name: given[name] for name in _INHERITED if name in given},
+            saltenv=opts["saltenv"],
+            pillarenv=run.opts.get("pillarenv"),
+            pillar=run.override,
+            test=opts["test"],
+            concurrent=True,
+            queue=False,
+        )
+    return {"refresh": refreshed, "states": states}
+
+
+@contextlib.contextmanager
+def _sharing_pauses(outer: Any, jid: object) -> Iterator[None]:
+    """Have ``state.pause`` and ``soft_kill`` treat *outer* and a run inside it as one run."""
+    stock = State.call_high
+
+    def call_high(inner: Any, *args: object, **kwargs: object) -> object:
+        def check_pause(low: object) -> object:
+            action = State.check_pause(inner, low)
+            if action == "kill":
+                outer.check_pause = lambda low: "kill"
+            return action
+
+        def call_listen(*args: object, **kwargs: object) -> object:
+            results = State.call_listen(inner, *args, **kwargs)
+            # Next, Salt deletes the job's pause file, which the outer run still needs.
+            inner.jid = None
+            return results
+
+        if jid is not None and inner.jid == jid:
+            vars(inner).update(check_pause=check_pause, call_listen=call_listen)
+        return stock(inner, *args, **kwargs)
+
+    State.call_high = call_high
+    try:
+        yield
+    finally:
+        if State.call_high is call_high:  # Otherwise a job in another thread has wrapped it.
+            State.call_high = stock
 
 
 def _state_of(names: Mapping[str, Any]) -> State | None:
     owner = names.get("self", names.get("instance"))
     if isinstance(owner, BaseHighState):
         owner = getattr(owner, "state", None)
-    return owner if isinstance(owner, State) and hasattr(owner, "states") else None
+    if isinstance(owner, State) and hasattr(owner, "states"):
+        return owner
+    return None
 
 
 def _refill(old: object, new: Mapping[str, object]) -> None:

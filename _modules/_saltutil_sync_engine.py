@@ -1,64 +1,68 @@
 """Sync custom modules with the result that stock Salt gives, but faster and without losses.
 
-An unchanged module costs one hash request. Nothing is deleted before every module type has been
-synced without an error.
+A sync first plans: it finds out what would change, and stages that. An unchanged module costs one
+hash request. No live file changes before ``install``, and none is deleted after any error.
 """
 
 from __future__ import annotations
 
-import logging
 import os
-from typing import NamedTuple
+import pathlib
+from collections.abc import Callable
 
+import salt.utils.extmods
 from salt.exceptions import SaltException
 
-from . import _saltutil_sync_files as files
+from . import _saltutil_sync_install as files
 from . import _saltutil_sync_rules as decide
-from ._saltutil_core_types import Opts
-from ._saltutil_salt_top import download_error
-from ._saltutil_salt_trial import is_never_loaded
-from ._saltutil_sync_source import Source, SyncError, source_name
-from ._saltutil_sync_turn import Overtaken, Turn
-
-log = logging.getLogger(__name__)
-
-# How often one module type is begun again because other syncs keep overtaking this one.
-_ATTEMPTS = 5
-_NOT_ALONE = "another sync on this minion ran at the same time"
-
-
-class SyncResult(NamedTuple):
-    forms: list[str]  # The module types, such as "modules".
-    synced: list[str]
-    removed: list[str]
-    errors: list[str]
-    kept_because: str | None  # Why modules that look stale were not deleted, if any were not.
+from ._saltutil_core_deadline import Deadline
+from ._saltutil_core_protocol import Opts
+from ._saltutil_salt_code import SUFFIXES, describe, is_never_loaded
+from ._saltutil_salt_grains import drop_grains_cache
+from ._saltutil_salt_loader import Overlay, with_globals
+from ._saltutil_salt_master import download_error, source_name
+from ._saltutil_sync_install import Overtaken, Workspace
+from ._saltutil_sync_source import Copy, Source
 
 
 class Sync:
-    """The sync work of one call, into *folder*. It waits *patience* seconds for other syncs.
+    """One sync into ``extension_modules``. Paths are relative to that, as in ``modules/app.py``.
 
-    A *strict* one refuses modules that do not compile, and can be undone. ``sync_form`` may run in
-    a thread that the call leaves behind: ``close`` stops its writes.
+    With a *deadline*, it waits that long for other syncs. With *check_syntax*, it leaves out the
+    modules that do not compile. Any step may raise ``Overtaken``.
     """
 
-    def __init__(self, opts: Opts, folder: str, strict: bool, patience: float) -> None:
+    def __init__(self, opts: Opts, deadline: Deadline | None, check_syntax: bool = False) -> None:
         self.source = Source(opts)
+        self.workspace = Workspace(opts["extension_modules"], deadline)
+        self.forms: list[str] = []  # The module types, such as "modules".
         self.errors: list[str] = []
-        self.prune_blocker: str | None = None  # Why the environments may be too few to delete by.
-        self.unknown_saltenv = False
-        self._opts, self._folder, self._strict = opts, folder, strict
-        self.forms: list[str] = []
-        self._synced: list[str] = []
-        self._removed: list[str] = []
-        self._checked: set[str] = set()
-        self._surplus: dict[str, list[str]] = {}
-        self._turn = Turn(folder, patience)
-        self._journal = files.Journal(self._turn, undoable=strict)
+        self.unknown_saltenvs: set[str] = set()
+        self.writes: dict[str, str] = {}  # For each file that changes, its staged copy.
+        self.surplus: list[str] = []  # The files that are no longer served.
+        self.may_delete = True  # The caller turns it off if the environments may be too few.
+        self.synced: list[str] = []  # As stock reports them, such as "modules.app".
+        self.removed: list[str] = []
+        self._opts = opts
+        self._check_syntax = check_syntax
         self._stopped = False
 
-    def close(self) -> None:
-        self._turn.close()
+    @property
+    def removals(self) -> list[str]:
+        """Return the files that ``install`` would delete."""
+        if self.errors or not self.may_delete:
+            return []
+        return self.surplus
+
+    @property
+    def changed_modules(self) -> list[str]:
+        """Name the modules whose code ``install`` would change or delete."""
+        return _module_names([*self.writes, *self.removals])
+
+    @property
+    def uninstalls(self) -> bool:
+        """Tell whether ``install`` would remove files of saltutil-wait itself."""
+        return any(decide.is_own(f"_{path}") for path in self.removals)
 
     def sync_form(
         self,
@@ -68,125 +72,217 @@ class Sync:
         extmod_whitelist: object = None,
         extmod_blacklist: object = None,
     ) -> tuple[list[str], bool]:
-        """Stand in for ``salt.utils.extmods.sync``, leaving the deletions to ``finish``."""
+        """Plan one module type, in place of ``salt.utils.extmods.sync``. No file is touched."""
         self.forms.append(form)
-        first = len(self._synced)
-        if not self._stopped and not self._turn.closed:
-            try:
-                rules = decide.read_rules(opts, form, extmod_whitelist, extmod_blacklist)
-                self._sync_in_turn(rules, decide.environments(saltenv))
-            except (SaltException, OSError) as exc:
-                # One bad file or rule spoils one module type. A dead master would stall them all.
-                local = isinstance(exc, decide.BadRule) or getattr(exc, "filename", None)
-                self._stopped = not local
-                self.errors.append(f"could not sync _{form} from {source_name(opts)}: {exc}")
-        synced = self._synced[first:]
-        live = self._folder == opts["extension_modules"]
-        return synced, live and bool(synced or self._surplus.get(form))
-
-    @property
-    def uninstalls(self) -> bool:
-        """Tell whether ``finish`` would remove files of saltutil-wait itself."""
-        return any(decide.is_own(f"_modules/{name}") for name in self._surplus.get("modules", ()))
-
-    @property
-    def has_surplus(self) -> bool:
-        return any(self._surplus.values())
-
-    def finish(self) -> SyncResult:
-        """Delete what the master no longer serves, unless anything has gone wrong."""
-        blocker = self.prune_blocker or (None if self._turn.exclusive else _NOT_ALONE)
-        if not self.errors and not blocker:
-            try:
-                self._prune()
-            except Overtaken:
-                blocker = _NOT_ALONE
-            except OSError as exc:
-                self.errors.append(f"could not remove a stale module: {exc}")
-        kept = f"modules that look stale were kept: {blocker}. Call again"
-        kept_because = kept if blocker and self.has_surplus else None
-        return SyncResult(self.forms, self._synced, self._removed, self.errors, kept_because)
-
-    def undo(self) -> None:
-        """Take back all that this sync has changed. Only a strict one can, before it is closed."""
+        earlier = len(self.synced)
+        if self._stopped:
+            return [], False
         try:
-            self._journal.undo()
-        except (Overtaken, OSError) as exc:
-            log.warning("Could not take back a failed sync: %r", exc)
+            self.workspace.begin(form)
+            rules = decide.read_rules(opts, form, extmod_whitelist, extmod_blacklist)
+            self._plan(rules, decide.environments(saltenv))
+        except (SaltException, OSError) as exc:
+            self._fail(form, exc)
+            # One bad rule or folder spoils one module type. A dead master would stall them all.
+            local = isinstance(exc, decide.BadRule) or getattr(exc, "filename", None)
+            self._stopped = not local
+        return self.synced[earlier:], False
 
-    def _prune(self) -> None:
-        for form, surplus in self._surplus.items():
-            self._journal.remove(os.path.join(self._folder, form), surplus)
-            sources = (name for name in surplus if name.endswith(decide.SUFFIXES))
-            self._removed += sorted(f"{form}.{decide.module_name(name)}" for name in sources)
+    def build_tree(self) -> str | None:
+        """Return a folder with the code as it would be, or None if that is the live code."""
+        if not self.changed_modules:
+            return None
+        return self.workspace.build_tree(self.writes, self.removals)
 
-    def _sync_in_turn(self, rules: decide.Rules, saltenvs: list[str]) -> None:
-        for attempt in range(_ATTEMPTS):
-            try:
-                if attempt:
-                    self._turn.become_newest()
-                    self.source.forget_listings()
-                self._turn.begin()
-                return self._sync(rules, saltenvs)
-            except Overtaken:
-                continue
-        raise SyncError("other syncs on this minion kept overtaking this one")
+    def install(self) -> None:
+        """Carry the plan out. What fails goes into ``errors``, and out of ``synced``."""
+        if not self.forms:
+            return
+        removals = self.removals
+        failures = self.workspace.install(self.forms, self.writes, removals)
+        for path, error in failures.items():
+            self._fail(path.partition("/")[0], error)
+        undelivered = _module_names([*failures])
+        self.synced = [name for name in self.synced if name not in undelivered]
+        gone = [path for path in removals if not os.path.lexists(self._live(path))]
+        self.removed = _module_names(gone)
+        self._tidy_as_stock_does(touched=bool(self.synced or gone))
 
-    def _served(self, saltenv: str) -> list[str]:
-        """List an environment that the caller asked for, which therefore has to exist."""
-        if saltenv not in self._checked and not self.source.has_environment(saltenv):
-            source, known = source_name(self._opts), ", ".join(self.source.environments())
-            self.errors.append(f"{source} does not serve saltenv '{saltenv}'; it has: {known}")
-            self.unknown_saltenv = True
-        self._checked.add(saltenv)
-        return self.source.listing(saltenv)
+    def _tidy_as_stock_does(self, touched: bool) -> None:
+        for form in self.forms:
+            if self._opts["clean_dynamic_modules"] is not True:
+                files.make_private_folder(self._live(form))  # list_extmods shows it.
+            elif self.may_delete and not self.errors:
+                files.remove_empty_folders(self._live(form))
+        if touched:  # The daemon looks for this file.
+            pathlib.Path(self._opts["cachedir"], "module_refresh").touch()
+        if "grains" in self.forms:
+            drop_grains_cache(self._opts)
 
-    def _sync(self, rules: decide.Rules, saltenvs: list[str]) -> None:
-        form, folder = rules.form, os.path.join(self._folder, rules.form)
-        wanted: dict[str, files.Copy] = {}
+    def _plan(self, rules: decide.Rules, saltenvs: list[str]) -> None:
+        form = rules.form
+        wanted: dict[str, Copy] = {}
         changes: list[str] = []
         failed: set[str] = set()
         for saltenv in saltenvs:
-            paths = [*filter(rules.selects, self._served(saltenv))]
+            paths = [path for path in self._served(saltenv) if rules.selects(path)]
             for path, version in self.source.versions(saltenv, paths).items():
                 name = path.removeprefix(f"_{form}/")
-                copy = self.source.fetch(version) if version else None
-                if copy is None:
+                try:
+                    copy = self.source.fetch(version) if version else None
+                    if copy is None:
+                        failed.add(name)
+                        self.errors.append(download_error(path, saltenv))
+                        continue
+                    # Like stock, report a file for each environment that would overwrite it.
+                    if self._digest_so_far(form, name, wanted, copy) != copy.digest:
+                        changes.append(name)
+                    wanted[name] = copy
+                except OSError as exc:
+                    if exc.filename is None:  # It is the connection that has failed.
+                        raise
                     failed.add(name)
-                    self.errors.append(download_error(path, saltenv))
-                    continue
-                # Like stock, report a file for each environment that would overwrite it.
-                target = os.path.join(folder, name)
-                old = (
-                    wanted[name].digest if name in wanted else files.digest(target, copy.hash_type)
-                )
-                if old != copy.digest:
-                    changes.append(name)
-                wanted[name] = copy
-        delivered: set[str] = set()
-        try:
-            for name in sorted(set(changes) - failed):
-                if self._deliver(form, name, wanted[name]):
-                    delivered.add(name)
-        finally:
-            self._synced += [f"{form}.{decide.module_name(n)}" for n in changes if n in delivered]
+                    self._fail(form, exc)
+        for name in sorted(set(changes) - failed):
+            if not self._stage(form, name, wanted[name]):
+                failed.add(name)
+        self.synced += [f"{form}.{decide.module_name(n)}" for n in changes if n not in failed]
         if self._opts["clean_dynamic_modules"] is True:
-            present, served = [*files.listing(folder)], self.source.serves_anywhere
-            self._surplus[form] = decide.deletable(rules, present, wanted, served)
-        else:
-            os.makedirs(folder, mode=0o700, exist_ok=True)  # As stock does: list_extmods shows it.
+            present = list(files.listing(self._live(form)))
+            stale = decide.deletable(rules, present, wanted, self.source.serves_anywhere)
+            self.surplus += [f"{form}/{name}" for name in stale]
 
-    def _deliver(self, form: str, name: str, copy: files.Copy) -> bool:
-        """Bring one file up to date. False if it is refused, and the minion keeps what it had."""
-        path, target = f"_{form}/{name}", os.path.join(self._folder, form, name)
+    def _served(self, saltenv: str) -> list[str]:
+        """List an environment that the caller asked for, which therefore has to exist."""
+        if saltenv not in self.unknown_saltenvs and not self.source.has_environment(saltenv):
+            self.unknown_saltenvs.add(saltenv)
+            self.errors.append(
+                f"{source_name(self._opts)} does not serve saltenv '{saltenv}'; it has: "
+                + ", ".join(self.source.environments())
+            )
+        return self.source.listing(saltenv)
+
+    def _digest_so_far(
+        self, form: str, name: str, wanted: dict[str, Copy], copy: Copy
+    ) -> str | None:
+        if name in wanted:
+            return wanted[name].digest
+        return files.digest(self._live(f"{form}/{name}"), copy.hash_type)
+
+    def _stage(self, form: str, name: str, copy: Copy) -> bool:
+        """Stage one file, if it changes. False if it is refused, and the minion keeps its own."""
+        path = f"{form}/{name}"
+        if files.digest(self._live(path), copy.hash_type) == copy.digest:
+            return True  # A later environment has put back what an earlier one changed.
+        if os.path.isdir(self._live(path)):
+            self._fail(form, f"{self._live(path)} is a folder")
+            return False
+        try:
+            staged = self.workspace.stage(form, copy.path)
+        except OSError as exc:
+            self._fail(form, exc)
+            return False
+        # Any job may download into the file cache, at any time.
+        if files.digest(staged, copy.hash_type) != copy.digest:
+            raise Overtaken
+        error = self._syntax_error(form, name, staged)
+        if error:
+            self.errors.append(error)
+            return False
+        self.writes[path] = staged
+        return True
+
+    def _syntax_error(self, form: str, name: str, staged: str) -> str | None:
+        path = f"_{form}/{name}"
         module = decide.loaded_as(name)
         in_use = module is not None and not is_never_loaded(self._opts, form, module)
         # A broken saltutil.py would leave the minion with no way to sync.
-        if name.endswith(".py") and (decide.is_own(path) or (self._strict and in_use)):
-            error = files.syntax_error(copy, path)
-            if error:
-                self.errors.append(error)
+        checked = decide.is_own(path) or (self._check_syntax and in_use)
+        if not checked or not name.endswith(".py"):
+            return None
+        try:
+            compile(pathlib.Path(staged).read_bytes(), path, "exec", dont_inherit=True)
+        except (SyntaxError, ValueError) as exc:
+            return f"{path} {describe(exc, None)}"
+        return None
+
+    def _live(self, path: str) -> str:
+        return os.path.join(self.workspace.folder, path)
+
+    def _fail(self, form: str, cause: object) -> None:
+        self.errors.append(f"could not sync _{form} from {source_name(self._opts)}: {cause}")
+
+
+class StockSync(Sync):
+    """The sync of the ``saltutil.stock_sync`` option: Salt's own, but it spares our files.
+
+    It changes the live files at once, so nothing is left to judge beforehand, or to install.
+    """
+
+    def sync_form(
+        self,
+        opts: Opts,
+        form: str,
+        saltenv: object = None,
+        extmod_whitelist: object = None,
+        extmod_blacklist: object = None,
+    ) -> tuple[list[str], bool]:
+        def may_remove(path: str) -> bool:
+            if decide.is_own(path) and self._stays(opts, form, path, extmod_blacklist):
                 return False
-        if files.digest(target, copy.hash_type) != copy.digest:
-            self._journal.install(copy, target)
-        return True
+            self.removed += _module_names([path.removeprefix("_")])
+            return True
+
+        self.forms.append(form)
+        if form == "modules":
+            extmod_whitelist = self._with_helpers(opts, saltenv, extmod_whitelist)
+        sync = with_globals(salt.utils.extmods.sync, os=_guarded_os(opts, may_remove))
+        synced, touched = sync(self._opts, form, saltenv, extmod_whitelist, extmod_blacklist)
+        self.synced += synced
+        if form == "grains":
+            drop_grains_cache(self._opts)
+        return synced, touched
+
+    def install(self) -> None:
+        """Do nothing: Salt's sync has."""
+
+    def _stays(self, opts: Opts, form: str, path: str, blacklist: object) -> bool:
+        """Tell whether a file of ours is still in use, although this sync did not get it."""
+        rules = decide.read_rules(opts, form, None, blacklist)
+        if decide.module_name(path.partition("/")[2]) in rules.blacklist:
+            return False
+        # The helpers stay for as long as saltutil.py does.
+        anchor = "_modules/saltutil.py" if form == "modules" else path
+        return self.source.serves_anywhere(anchor)
+
+    def _with_helpers(self, opts: Opts, saltenv: object, whitelist: object) -> object:
+        """Widen a whitelist that names saltutil, or an upgrade would leave its helpers behind."""
+        rules = decide.read_rules(opts, "modules", whitelist, {})
+        if rules.whitelist is None or "saltutil" not in rules.whitelist:
+            return whitelist
+        names = []
+        for environment in decide.environments(saltenv):
+            for path in filter(rules.selects, self.source.listing(environment)):
+                names.append(decide.module_name(path.removeprefix("_modules/")))
+        return {"modules": names}
+
+
+def os_that_spares_own_files(opts: Opts) -> Overlay:
+    return _guarded_os(opts, lambda path: not decide.is_own(path))
+
+
+def _guarded_os(opts: Opts, may_remove: Callable[[str], bool]) -> Overlay:
+    """Stand in for ``os``, with a ``remove`` that asks first, by the file server's path."""
+    folder = os.path.join(os.path.normpath(opts["extension_modules"]), "")
+
+    def remove(path: str) -> None:
+        relative = os.path.normpath(path).removeprefix(folder)
+        if may_remove("_" + relative.replace(os.sep, "/")):
+            os.remove(path)
+
+    return Overlay(os, remove=remove)
+
+
+def _module_names(paths: list[str]) -> list[str]:
+    """Turn ``modules/app.py`` into ``modules.app``. Bytecode and data files have no such name."""
+    return sorted({decide.module_name(path) for path in paths if path.endswith(SUFFIXES)})

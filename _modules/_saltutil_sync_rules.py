@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from salt.exceptions import SaltException
 
-from ._saltutil_core_types import Opts
+from ._saltutil_core_protocol import Opts
+from ._saltutil_salt_code import SUFFIXES
 
 log = logging.getLogger(__name__)
 
-SUFFIXES = (".py", ".pyx", ".so", ".zip")
 _OWN_FILES = ("_modules/saltutil.py", "_modules/_saltutil_*.py", "_states/saltutil_refresh.py")
 
 
@@ -76,8 +76,10 @@ def deletable(
         if not is_own(prefix + name) or module_name(name) in rules.blacklist:
             return False
         # A saltutil.py that is not updated needs its helpers, even those that its successor lacks.
-        stays = name != "saltutil.py" and "saltutil.py" in present and "saltutil.py" not in wanted
-        return (stays and spared("saltutil.py")) or served(prefix + name)
+        not_updated = "saltutil.py" in present and "saltutil.py" not in wanted
+        if name != "saltutil.py" and not_updated and spared("saltutil.py"):
+            return True
+        return served(prefix + name)
 
     sources = {source_of(name) for name in present}
     kept = {name for name in sources if name in wanted or spared(name)}
@@ -89,9 +91,13 @@ def loaded_as(relative: str) -> str | None:
     first, *rest = relative.split("/")
     if first.startswith(("_", ".")) or not relative.endswith(SUFFIXES):
         return None
+    if not rest and relative.endswith(".so"):
+        return first.partition(".")[0]
     if not rest:
-        return first.partition(".")[0] if relative.endswith(".so") else module_name(first)
-    return first if len(rest) == 1 and module_name(rest[0]) == "__init__" else None
+        return module_name(first)
+    if len(rest) == 1 and module_name(rest[0]) == "__init__":
+        return first
+    return None
 
 
 def module_name(relative: str) -> str:
@@ -102,7 +108,8 @@ def source_of(relative: str) -> str:
     """Return the source that a bytecode file belongs to; any other file is its own."""
     *parents, name = relative.split("/")
     if parents[-1:] == ["__pycache__"] and ".pyc" in name:
-        return "/".join([*parents[:-1], name.partition(".pyc")[0].split(".cpython")[0] + ".py"])
+        stem = name.partition(".pyc")[0].partition(".cpython")[0]
+        return "/".join([*parents[:-1], f"{stem}.py"])
     return relative
 
 

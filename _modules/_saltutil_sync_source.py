@@ -12,10 +12,9 @@ import salt.utils.url
 from salt.exceptions import SaltException
 from salt.utils.stringutils import to_bytes, to_str
 
-from . import _saltutil_sync_files as files
-from ._saltutil_core_types import Opts
-from ._saltutil_salt_channel import confirms_absence, send_all
-from ._saltutil_salt_top import SERVER_ERROR
+from . import _saltutil_sync_install as files
+from ._saltutil_core_protocol import Opts
+from ._saltutil_salt_master import SERVER_ERROR, confirms_absence, send_all
 
 # gitfs fails a request when another worker makes one of its two cache folders at the same moment.
 _ATTEMPTS = 3
@@ -34,8 +33,12 @@ class Version(NamedTuple):
     digest: str
 
 
-def source_name(opts: Opts) -> str:
-    return "the local file server" if opts["file_client"] == "local" else f"master {opts['master']}"
+class Copy(NamedTuple):
+    """A file in the minion's file cache, as it was when it was checked."""
+
+    path: str
+    hash_type: str
+    digest: str
 
 
 def sees_file_server(opts: Opts) -> bool:
@@ -56,6 +59,7 @@ class Source:
         self._client: salt.fileclient.Client | None = None
         self._listings: dict[str, list[str]] = {}
         self._environments: list[str] | None = None
+        self._known: dict[str, bool] = {}
 
     @property
     def client(self) -> salt.fileclient.Client:
@@ -64,12 +68,9 @@ class Source:
         return self._client
 
     def close(self) -> None:
-        client, self._client = self._client, None
-        if client is not None:
-            client.destroy()
-
-    def forget_listings(self) -> None:
-        self._listings.clear()
+        if self._client is not None:
+            self._client.destroy()
+            self._client = None
 
     def clear_own_list_cache(self) -> None:
         """Clear the file list cache of a masterless minion. No minion can clear a master's."""
@@ -91,19 +92,21 @@ class Source:
         return self._environments
 
     def has_environment(self, saltenv: str) -> bool:
-        if self.listing(saltenv):
+        if self.listing(saltenv) or saltenv in self.environments():
             return True
         # The master does not name the environments of __env__, nor the commits that gitfs serves.
-        return saltenv in self.environments() or bool(_expect_list(self.client.file_list(saltenv)))
+        if saltenv not in self._known:
+            self._known[saltenv] = bool(_expect_list(self.client.file_list(saltenv)))
+        return self._known[saltenv]
 
     def serves_anywhere(self, path: str) -> bool:
         # With __env__ in file_roots the master cannot name its environments, but the cache can.
         cache = os.path.join(self._opts["cachedir"], "files")
         cached = os.listdir(cache) if os.path.isdir(cache) else []
         likely = [env for env in cached if os.path.exists(os.path.join(cache, env, path))]
-        return any(path in self.listing(env) for env in [*self._listings, "base", *likely]) or any(
-            path in self.listing(env) for env in self.environments()
-        )
+        if any(path in self.listing(env) for env in [*self._listings, "base", *likely]):
+            return True
+        return any(path in self.listing(env) for env in self.environments())
 
     def versions(self, saltenv: str, paths: list[str]) -> dict[str, Version | None]:
         """Return the version of each listed path, or None where the server fails.
@@ -127,7 +130,7 @@ class Source:
                     self._listings[saltenv].remove(path)
         return found
 
-    def fetch(self, version: Version) -> files.Copy | None:
+    def fetch(self, version: Version) -> Copy | None:
         """Return the file's copy in the minion's file cache, or None if it does not arrive intact.
 
         The hash is compared with this environment's own copy, never with the synced file: the
@@ -135,19 +138,20 @@ class Source:
         """
         path = os.path.join(self._opts["cachedir"], "files", version.saltenv, version.path)
         if files.digest(path, version.hash_type) == version.digest:
-            return files.Copy(path, version.hash_type, version.digest)
+            return Copy(path, version.hash_type, version.digest)
         for _ in range(_ATTEMPTS):
             path = self.client.cache_file(salt.utils.url.create(version.path), version.saltenv)
             digest = files.digest(path, version.hash_type) if path else None
             # If it differs, either it was cut short, which Salt's client does not report, or the
             # hash is wrong. A second read that is seen to reach the end tells which.
             if digest and (digest == version.digest or digest == self._served_digest(version)):
-                return files.Copy(path, version.hash_type, digest)
+                return Copy(path, version.hash_type, digest)
         return None
 
     def _served_digest(self, version: Version) -> str | None:
         load = {"cmd": "_serve_file", "path": version.path, "saltenv": version.saltenv}
-        digest, size = hashlib.new(version.hash_type), 0
+        digest = hashlib.new(version.hash_type)
+        size = 0
         while True:
             chunk = self.client.channel.send({**load, "loc": size})
             if not isinstance(chunk, Mapping) or not chunk.get("dest"):

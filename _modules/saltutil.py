@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from salt.loader.context import NamedLoaderContext
     from salt.minion import MinionManager
 
-    from ._saltutil_core_types import Opts
+    from ._saltutil_core_protocol import Opts
 
     Namespace = dict[str, Any]
     __opts__: Opts
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     __salt__: NamedLoaderContext
     __context__: NamedLoaderContext
 
-__version__ = "2.0.0"
+__version__ = "2.1.0"
 
 _log = logging.getLogger(__name__)
 
@@ -58,11 +58,11 @@ _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 _PACKAGE_PREFIX = "_saltutil_wait_"
 # They are named here because the master's file list may be too old to show them.
 _HELPERS = {
-    "core": "cache deadline expect protocol report types",
+    "core": "deadline expect protocol report",
     "daemon": "connection hook queue",
-    "job": "apply bus call link masters pending refresh session stock update wait",
-    "salt": "channel contract grains imports loader logs minion overlay resources stack top trial",
-    "sync": "engine files loading rules source stock turn",
+    "job": "call link stock update",
+    "salt": "bus code contract grains loader master minion stack",
+    "sync": "candidate engine install rules source",
 }
 # The state engine's reloads, a highstate's sync, and the one for sync_mods.
 _HOUSEKEEPING = (
@@ -193,7 +193,7 @@ def rerun(
         given = {"wait": True, "timeout": timeout, "expect": expect, "details": True}
         return _dispatch(opts, "sync_all", {**given, "dry_run": opts["test"]}, {"saltenv": saltenv})
 
-    return _fitting_helper("job_apply").apply(opts, __salt__, mods, sync_all)
+    return _fitting_helper("salt_stack").rerun(opts, __salt__, mods, sync_all)
 
 
 # The arguments.
@@ -203,6 +203,7 @@ class Settings(NamedTuple):
     """The new arguments and the options of one call, checked, and with their defaults."""
 
     wait: bool
+    lenient: bool  # It waits only because of the option, so it fails only on what it would lose.
     timeout: float
     details: bool
     notify: bool
@@ -282,7 +283,9 @@ def _settings(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) 
     def option(key: str) -> object:
         return _option(key, opts, __grains__, __pillar__)
 
-    on_loop, expect = _daemon_loop() is not None, given["expect"]
+    on_loop = _daemon_loop() is not None
+    expect = given["expect"]
+    lenient = False
     if given["wait"] is not None:
         wait = _flag("wait", given["wait"])
     elif expect is not None:
@@ -293,9 +296,10 @@ def _settings(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) 
         wait = not stock_kwargs["async"]
     else:
         wait = bool(_switch("wait", option("wait"), strict=True))
-    details, notify = (
-        given.get(key) is not None and _flag(key, given[key])
-        for key in ("details", "notify_master")
+        lenient = wait
+    details = given.get("details") is not None and _flag("details", given["details"])
+    notify = given.get("notify_master") is not None and _flag(
+        "notify_master", given["notify_master"]
     )
     timeout: float = _DEFAULT_TIMEOUT
     if given["timeout"] is not None:
@@ -311,6 +315,7 @@ def _settings(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) 
         )
     return Settings(
         wait=wait,
+        lenient=lenient,
         timeout=timeout,
         details=details,
         notify=notify,
@@ -407,7 +412,7 @@ def _call_stock(name: str, kwargs: Namespace, overrides: Namespace) -> object:
 def _clear_cache() -> object:
     """Spare our own files, or the next ``wait=True`` would silently be stock's."""
     try:
-        overrides = {"os": _helper("sync_stock").os_that_spares_own_files(__opts__)}
+        overrides = {"os": _helper("sync_engine").os_that_spares_own_files(__opts__)}
     except CommandExecutionError as exc:
         _log.warning("Clearing saltutil-wait along with the cache: %s", exc)
         overrides = {}
@@ -444,7 +449,7 @@ def _called_by_salt_itself() -> bool:
     return nearest in _HOUSEKEEPING or any(
         module == "salt.pillar"
         # The states that saltutil.apply runs are the user's own.
-        or (module.startswith(_PACKAGE_PREFIX) and not module.endswith("_job_apply"))
+        or (module.startswith(_PACKAGE_PREFIX) and function != "rerun")
         # With parallel_startup, 3006 runs this in a thread while the daemon's loop waits for it.
         or function == "subproxy_post_master_init"
         for module, function in callers

@@ -38,6 +38,8 @@ def _compound_fault(words: list[str]) -> str | None:
     depth, needs_operand = 0, True
     for number, word in enumerate(words, 1):
         if word == "not":  # It may also follow an operand, where Salt reads it as "and not".
+            if words[number : number + 1] == ["not"]:
+                return f"word {number + 1} is out of place"
             needs_operand = True
             continue
         if needs_operand == (word in ("and", "or", ")")) or (word == ")" and not depth):
@@ -58,11 +60,18 @@ def _match_fault(word: str) -> str | None:
     if match is None:
         return "is neither a matcher nor a glob" if set(word) & set("@(),") else None
     engine, delimiter, pattern = match["engine"], match["delimiter"] or ":", match["pattern"]
-    if engine in "GPIJ" and not all(pattern.partition(delimiter)):
+    parts = pattern.split(delimiter)
+    if engine in "GPIJ" and (len(parts) < 2 or not parts[0]):
         return f"needs a key and a value, as in key{delimiter}*"
-    if engine in "PJE":
-        try:
-            re.compile(pattern if engine == "E" else pattern.partition(delimiter)[2])
-        except re.error:
-            return "is not a valid regular expression"
+    values = [delimiter.join(parts[start:]) for start in range(1, len(parts))]
+    if engine in "PJE" and not any(map(_is_regex, [pattern] if engine == "E" else values)):
+        return "is not a valid regular expression"
     return None
+
+
+def _is_regex(text: str) -> bool:
+    try:
+        re.compile(text)
+    except re.error:
+        return False
+    return True

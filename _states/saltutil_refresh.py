@@ -22,6 +22,7 @@ Result = dict[str, Any]
 __virtualname__ = "saltutil"
 
 _NO_MODULES = "This state needs saltutil-wait's _modules of the same release; run saltutil.sync_all"
+_SKIPPED = "Skipped: saltutil.apply does nothing inside a run that it has started"
 
 
 def __virtual__() -> str:
@@ -105,37 +106,57 @@ def apply(
     if "saltutil.rerun" not in __salt__:
         return _result(name, False, _NO_MODULES)
     # These are read first, because the inner run uses this module's globals too.
-    own_id, taken = __low__["__id__"], {*map(_key, [*__lowstate__, *map(_low, __running__)])}
+    own_id = __low__["__id__"]
+    taken = {_key(low) for low in __lowstate__} | {_key(_low(tag)) for tag in __running__}
     try:
         answer = __salt__["saltutil.rerun"](mods, timeout, expect, test=__opts__["test"])
     except SaltException as exc:
         return _result(name, False, f"Could not apply the states anew: {exc}")
     if answer is None:
-        return _result(name, True, "This run is the one that saltutil.apply has started")
-    refresh, states = answer["refresh"], answer["states"]
-    changes = refresh
-    if "changed" in refresh:
-        changes = {**refresh["changed"], "modules": refresh["synced"] + refresh["removed"]}
-    if errors := _render_errors(states):
+        return _result(name, True, _SKIPPED)
+
+    changes = _refresh_changes(answer["refresh"])
+    would_refresh = "changed" not in answer["refresh"] and any(changes.values())
+    errors = _render_errors(answer["states"])
+    if errors:
         return _result(name, False, "The states failed to render anew:\n" + errors, changes)
-    ran = [
-        _sub_state(tag, states[tag]) for tag in sorted(states, key=lambda t: _run_num(states[t]))
-    ]
-    ran = [each for each in ran if _key(each["low"])[:2] != ("saltutil", "apply")]
-    changes = {**changes, "states": [each["low"]["__id__"] for each in ran if each["changes"]]}
-    failed = [each["low"]["__id__"] for each in ran if each["result"] is False]
-    comment = f"{len(ran)} states ran anew" + (
-        f"; these failed: {', '.join(failed)}" if failed else ""
-    )
-    for each in ran:
+    inner = [_sub_state(tag, state) for tag, state in answer["states"].items()]
+    inner.sort(key=lambda state: int(state.get("__run_num__", 0)))
+    ran = [state for state in inner if _key(state["low"])[:2] != ("saltutil", "apply")]
+    changes["states"] = [state["low"]["__id__"] for state in ran if state["changes"]]
+    comment = _comment(inner, ran, own_id)
+
+    success: bool | None = True
+    if any(state["result"] is False for state in ran):
+        success = False
+    elif would_refresh or any(state["result"] is None for state in ran):
+        success = None
+    for state in ran:
         # Under the same tag it would replace the outer run's result, or keep it from running.
-        while _key(each["low"]) in taken:
-            each["low"]["__id__"] = f"{own_id}: {each['low']['__id__']}"
-    would_change = any(each["result"] is None for each in ran) or (
-        "changed" not in refresh and any(changes.values())
-    )
-    success = False if failed else None if would_change else True
+        while _key(state["low"]) in taken:
+            state["low"]["__id__"] = f"{own_id}: {state['low']['__id__']}"
     return {**_result(name, success, comment, changes), "sub_state_run": ran}
+
+
+def _refresh_changes(refresh: Result) -> dict[str, list[str]]:
+    """Name what ``sync_all`` has changed, from its details, or would change, from a dry run."""
+    if "changed" in refresh:
+        return {**refresh["changed"], "modules": refresh["synced"] + refresh["removed"]}
+    return {kind: refresh.get(kind, []) for kind in ("pillar", "grains", "modules", "unmet")}
+
+
+def _comment(inner: list[Result], ran: list[Result], own_id: str) -> str:
+    """Sum the inner run up. Under ``parallel`` and ``state.single``, Salt shows nothing else."""
+    lines = [f"{len(ran)} states ran anew"]
+    failed = [state for state in ran if state["result"] is False]
+    if failed:
+        lines[0] += "; these failed: " + ", ".join(state["low"]["__id__"] for state in failed)
+    for state in failed:
+        lines.append(f"{state['low']['__id__']}: {state.get('comment')}")
+    for state in inner:
+        if state.get("comment") == _SKIPPED and state["low"]["__id__"] != own_id:
+            lines.append(f"{state['low']['__id__']}: {_SKIPPED}")
+    return "\n".join(lines)
 
 
 def _refresh(
@@ -150,7 +171,8 @@ def _refresh(
     # The stock function would take wait=True too, and report success whatever happened.
     if "saltutil.pending" not in __salt__:
         return _result(name, False, _NO_MODULES)
-    function, ours = f"refresh_{what}", {"timeout": timeout, "expect": expect}
+    function = f"refresh_{what}"
+    ours = {"timeout": timeout, "expect": expect}
     try:
         if __opts__["test"]:
             pending = __salt__["saltutil.pending"](function=function, kwarg=stock, **ours)
@@ -181,10 +203,6 @@ def _render_errors(states: Result | list[object]) -> str:
     if "comment" in states:
         return str(states["comment"])
     return "\n".join(each["comment"] for tag, each in states.items() if tag.startswith("no_|-"))
-
-
-def _run_num(state: Result) -> int:
-    return int(state.get("__run_num__", 0))
 
 
 def _sub_state(tag: str, state: Result) -> Result:

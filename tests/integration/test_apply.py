@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.lab import until
 from tests.lab.manual import example
 from tests.lab.states import edit, run
 
@@ -90,3 +91,35 @@ def test_it_follows_the_runs_own_top_file_and_hides_no_earlier_result(master, mi
     result = by_tag(minion.call("state.top", "boot.sls"))
     assert set(result) == {"first", "second", "all", "site", "second: site"}
     assert result["site"]["changes"] and not result["second: site"]["changes"]
+
+
+def test_soft_kill_stops_the_inner_run_and_the_outer(master, minion, tmp_path):
+    def pause(name):
+        return run("probe.paused", str(tmp_path / name), "test.ping")
+
+    again = {"saltutil.apply": [{"mods": "inner"}]}
+    master.write("outer.sls", {"again": again, "outer next": {"test.nop": []}})
+    master.deploy("inner.sls", {"pause": pause("go"), "inner next": {"test.nop": []}})
+
+    def killed_at(*state_id):
+        job = minion.begin("state.apply", "outer")
+        until((tmp_path / "go").exists)
+        minion.call("state.soft_kill", job.jid, *state_id)
+        (tmp_path / "go").unlink()
+        return set(by_tag(job.value()))
+
+    assert killed_at() == killed_at("inner next") == {"again", "pause"}
+    assert killed_at("outer next") == {"again", "pause", "inner next"}
+
+
+@pytest.mark.one_line(3008)
+def test_its_comment_has_what_salt_may_drop(master, minion):
+    inner = {
+        "doomed": {"test.fail_without_changes": [{"comment": "the disk is full"}]},
+        "nested": {"saltutil.apply": [{"mods": "other"}]},
+    }
+    master.deploy("inner.sls", inner)
+    result = minion.begin("state.single", "saltutil.apply", name="again", mods="inner").result()
+    comment = by_tag(result.value)["again"]["comment"]
+    assert not result.ok
+    assert "doomed: the disk is full" in comment and "nested: Skipped" in comment

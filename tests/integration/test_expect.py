@@ -127,7 +127,7 @@ def test_a_module_that_raises_fails_every_call_and_one_that_declines_none(resync
 
 
 @pytest.mark.one_line(3007)
-def test_a_sync_whose_code_does_not_load_is_taken_back(doomed, master, minion):
+def test_a_sync_whose_code_does_not_load_is_refused_before_a_compile(doomed, master, minion):
     master.write("_modules/doomed.py", "")
     master.deploy("_modules/app.py", "def v(): return 'works'")
     minion.call("saltutil.sync_all", wait=True)
@@ -137,7 +137,9 @@ def test_a_sync_whose_code_does_not_load_is_taken_back(doomed, master, minion):
     master.write("_states/wrap.py", "def __virtual__(): return 'file.managed' in __states__")
     master.deploy("_modules/added.py", "def v(): return 1")
     master.pillar(value="new")
+    before = master.compiles()
     assert "_modules/app.py raises NameError" in minion.fail("saltutil.sync_all", wait=True)
+    assert master.compiles() == before
     assert (minion.call("app.v"), minion.call("probe.pillar", "value")) == ("works", None)
     assert doomed.exists() and "not available" in minion.fail("added.v")
     master.write("_modules/app.py", "def v(): return 'mended'")
@@ -291,3 +293,16 @@ def test_both_compile_at_once_and_the_master_targets_by_the_daemons(master, mini
     minion.call("state.apply", "run")
     assert master.compiles() - before == 4
     assert minion.matches("I", "asker:daemon")
+
+
+def test_expect_takes_what_salt_matches_and_refuses_what_never_holds(master, minion):
+    master.pillar(users={"ann": {"shell": "/bin/bash"}})
+    assert minion.call("saltutil.refresh_pillar", expect="J@users:*:shell:/bin/.*sh") is True
+    before = master.compiles()
+    for condition, cause in [
+        ("N@web", "only the master knows the nodegroup"),
+        ("E@db.*", "only about the minion's id"),
+        ("I@a:b or R@%web", "needs the range library"),
+    ]:
+        assert cause in minion.fail("saltutil.refresh_pillar", expect=condition)
+    assert master.compiles() == before

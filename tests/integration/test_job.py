@@ -250,3 +250,34 @@ def test_a_spawned_parallel_state_after_the_refresh(master, minion):
     master.deploy("run.sls", states)
     result = minion.command("salt_call", "state.apply", "run", LAB_SPAWN="1").value()
     assert returned(by_id(result)["read"]) == "new"
+
+
+@pytest.mark.one_line(3006)
+def test_a_removed_function_is_gone_although_its_name_is_still_used(resync, master, minion):
+    rest = "import os\nHOME = os.environ.get('HOME')\ndef kept(): return 1\n"
+    master.deploy("_modules/tool.py", rest + "def get(): return 1")
+    minion.call("saltutil.sync_modules", wait=True)
+    states = {
+        "before": run("tool.get"),
+        "push": edit(master.path("_modules/tool.py"), rest),
+        "sync": {"saltutil.sync_modules": [{"wait": True}]},
+        "after": run("tool.get"),
+    }
+    master.deploy("run.sls", states)
+    result = by_id(minion.begin("state.apply", "run").result().value)
+    assert [name for name, state in result.items() if not state["result"]] == ["after"]
+
+
+def test_an_orchestration_refreshes_its_own_job(own):
+    master = own.master()
+    master.pillar(saltutil={"wait": True}, value="old")
+    states = {
+        "edit": edit(master.path("app.sls", tree="pillar"), "value: new"),
+        "refresh": run("saltutil.refresh_pillar"),
+        "read": run("probe.pillar", "value"),
+    }
+    master.deploy("orchestrate.sls", states)
+    master.command("salt_run", "saltutil.sync_modules").value()
+    result = master.command("salt_run", "state.orchestrate", "orchestrate").value()
+    (states,) = result["data"].values()
+    assert returned(by_id(states)["read"]) == "new"

@@ -84,7 +84,7 @@ def test_a_grains_module_that_stops_importing_has_lost_its_grains(resync, master
     cause = "the grains could not be read: _grains/rack.py fails to import: No module named 'x'"
     assert minion.fail("saltutil.sync_all", wait=True).endswith(cause)
     assert minion.call("probe.grain", "rack") == "r7"
-    minion.call("saltutil.refresh_grains")
+    minion.call("saltutil.sync_grains")
     until(lambda: minion.call("probe.grain", "rack") is None)
     assert minion.fail("saltutil.refresh_pillar", wait=True).endswith(cause)
     master.path("_grains/rack.py").unlink()
@@ -134,3 +134,34 @@ def test_a_shared_refresh_keeps_if_one_caller_waits(resync, master, minion):
     assert "failed to render" in job.result().value["saltutil.refresh_pillar"]
     until(lambda: minion.waiting() == 0)
     assert minion.call("probe.pillar", "value") == "good"
+
+
+@pytest.mark.one_line(3006)
+def test_a_call_that_waits_by_the_option_fails_only_on_a_loss(master, own, tmp_path):
+    master.write("_grains/old.py", "def old(): raise OSError('it always has')")
+    master.write(
+        "_grains/rack.py", f"def rack(): return {{'rack': open({str(tmp_path)!r} + '/r').read()}}"
+    )
+    master.write("_modules/old.py", "PORT = undefined")
+    master.deploy("run.sls", {"role": {"grains.present": [{"value": "web"}]}})
+    rack = write(tmp_path / "r", "r7")
+    minion = own.minion(master, saltutil={"wait": True})
+    minion.call("state.apply", "run")
+    assert minion.call("match.compound", "G@role:web and G@rack:r7")
+    assert "no grain is lost by it: the custom grain old.old raised OSError" in minion.log()
+    minion.call("grains.delkey", "role")
+    assert minion.call("probe.grain", "role") is None
+    assert list(minion.call("saltutil.sync_all", details=True)["not_loaded"]) == ["modules.old"]
+    assert "old.old raised" in minion.fail("saltutil.refresh_grains", wait=True)
+    rack.unlink()
+    assert "rack.rack raised" in minion.fail("saltutil.refresh_grains")
+    assert minion.call("probe.grain", "rack") == "r7"
+
+
+@pytest.mark.one_line(3007)
+def test_grains_that_each_job_rereads_are_not_said_to_be_kept(master, own):
+    minion = own.minion(master, grains_refresh_pre_exec=True)
+    minion.call("saltutil.refresh_grains", wait=True)
+    write(minion.conf / "grains", "colour: [teal")
+    assert "is not valid YAML" in minion.fail("saltutil.refresh_grains", wait=True)
+    assert kept(minion) == {}

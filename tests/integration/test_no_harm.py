@@ -122,7 +122,7 @@ def test_a_stuck_sync_neither_starves_nor_undoes_a_later_one(doomed, master, min
     master.write("run.sls", {"use": run("added.says")})
     master.write("_modules/zz_gate.py", "")
     master.deploy("_modules/tool.py", "def says(): return 'older'")
-    # The sync stops at this pipe, with the lock taken and the older tool.py downloaded.
+    # The sync stops at this pipe, with the older tool.py downloaded.
     gate = minion.extmods / "modules/zz_gate.py"
     os.mkfifo(gate)
     stuck = minion.begin("saltutil.sync_modules", saltenv="base")
@@ -131,7 +131,7 @@ def test_a_stuck_sync_neither_starves_nor_undoes_a_later_one(doomed, master, min
         master.write("_modules/tool.py", "def says(): return 'newer'")
         master.deploy("_modules/added.py", "def says(): return 'added'")
         assert returned(only(minion.call("state.highstate"))) == "added"
-        assert doomed.exists() and not stuck.done()
+        assert not doomed.exists() and not stuck.done()
     stuck.value()
     assert (minion.call("tool.says"), minion.call("added.says")) == ("newer", "added")
     assert minion.call("saltutil.sync_modules", wait=True) == []

@@ -37,7 +37,8 @@ def test_a_broken_pillar_deletes_nothing_by_the_top_file(doomed, master, minion)
     minion.call("saltutil.refresh_pillar")  # a waiting call would keep the good pillar
     until(lambda: minion.call("probe.pillar", "_errors"))
     master.pillar()
-    error = minion.fail("saltutil.sync_all", wait=True)
+    minion.call("saltutil.sync_modules")
+    error = minion.fail("saltutil.sync_modules", wait=True)
     assert "modules that look stale were kept: the pillar had errors" in error
     assert doomed.exists()
     minion.call("saltutil.sync_all", wait=True)

@@ -1,4 +1,4 @@
-"""The first release upgrades in place, and can be rolled back to."""
+"""Each earlier release upgrades in place, and can be rolled back to."""
 
 import shutil
 import subprocess
@@ -8,27 +8,29 @@ import pytest
 from tests.lab import REPO, own_files
 from tests.lab.routes import run
 
-FIRST_RELEASE = "ec998b0"
+RELEASES = {"1.0.0": "ec998b0", "2.0.0": "8bbd3fb"}
 
 
-@pytest.fixture(scope="module")
-def first_release():
-    find = ["git", "cat-file", "-e", FIRST_RELEASE]
+def files_of(release):
+    commit = RELEASES[release]
+    find = ["git", "cat-file", "-e", commit]
     if not shutil.which("git") or subprocess.run(find, cwd=REPO, capture_output=True).returncode:
-        pytest.skip("needs git, and a clone with the first release in its history")
-    names = run("git", "ls-tree", "--name-only", FIRST_RELEASE, "_modules/", "_states/", cwd=REPO)
-    return {name: run("git", "show", f"{FIRST_RELEASE}:{name}", cwd=REPO) for name in names.split()}
+        pytest.skip(f"needs git, and a clone with release {release} in its history")
+    names = run("git", "ls-tree", "--name-only", commit, "_modules/", "_states/", cwd=REPO)
+    return {name: run("git", "show", f"{commit}:{name}", cwd=REPO) for name in names.split()}
 
 
 @pytest.mark.file_roots
 @pytest.mark.parametrize(
-    "whitelist",
+    ("earlier", "whitelist"),
     [
-        pytest.param(False, marks=pytest.mark.one_line(3008)),
-        pytest.param(True, marks=pytest.mark.one_line(3007)),
+        pytest.param("1.0.0", False, marks=pytest.mark.one_line(3008)),
+        pytest.param("1.0.0", True, marks=pytest.mark.one_line(3007)),
+        pytest.param("2.0.0", False, marks=pytest.mark.one_line(3006)),
     ],
 )
-def test_upgrade_and_roll_back(master, own, first_release, whitelist):
+def test_upgrade_and_roll_back(master, own, earlier, whitelist):
+    old = files_of(earlier)
     current = {str(path.relative_to(REPO)): path.read_text() for path in own_files()}
 
     def serve(files):
@@ -45,13 +47,13 @@ def test_upgrade_and_roll_back(master, own, first_release, whitelist):
         assert (hook["release"], hook["pid"]) == (release, pid)
         assert minion.call("probe.daemon") == {"wrapped": 3, "stacked": False, "schedule": []}
 
-    serve(first_release)
+    serve(old)
     master.deploy("_modules/unlisted.py", "")
-    listed = ["probe", *(name.partition("/")[2].removesuffix(".py") for name in first_release)]
+    listed = ["probe", *(name.partition("/")[2].removesuffix(".py") for name in old)]
     minion = own.minion(master, extmod_whitelist={"modules": listed} if whitelist else {})
     pid = minion.daemon().pid
-    live("1.0.0")
-    for files, release in ((current, "2.0.0"), (first_release, "1.0.0")):
+    live(earlier)
+    for files, release in ((current, "2.1.0"), (old, earlier)):
         serve(files)
         minion.call("saltutil.sync_all", wait=True)
         live(release)
@@ -67,9 +69,9 @@ def test_upgrade_and_roll_back(master, own, first_release, whitelist):
 def test_naming_saltutil_is_enough_but_a_blacklist_holds(lab, master, own):
     minion = lab.minion(master, extmod_whitelist={"modules": ["saltutil"]})
     assert minion.salt_call("saltutil.sync_modules").value() == ["modules.saltutil"]
-    minion.configure(extmod_blacklist={"modules": ["_saltutil_job_bus"]})
+    minion.configure(extmod_blacklist={"modules": ["_saltutil_salt_bus"]})
     error = minion.salt_call("saltutil.refresh_pillar", "wait=True").error()
-    assert "_saltutil_job_bus.py is missing" in error
+    assert "_saltutil_salt_bus.py is missing" in error
     minion.configure(extmod_blacklist={})
     assert minion.salt_call("saltutil.refresh_pillar", "wait=True").value() is True
     synced = {path.name for path in minion.extmods.glob("modules/*.py")}

@@ -7,7 +7,7 @@ import pytest
 from salt.exceptions import SaltInvocationError
 
 from _modules import _saltutil_core_expect as expect
-from _modules import _saltutil_job_masters as masters
+from _modules import _saltutil_job_link as masters
 from _modules._saltutil_salt_grains import Breakage, harmful
 from _modules._saltutil_sync_rules import Rules, deletable, loaded_as
 
@@ -23,6 +23,9 @@ OWN = ["saltutil.py", "_saltutil_old.py"]
         "G@role:web and I@tier:prod",
         "( G@a:b or P@c:d.* ) not I|@a:b|c",
         "web* and G@role:web",
+        "J@users:*:shell:/bin/.*sh",
+        "G@role:",
+        "S@10.0.0.0/8 or S@::1",
     ],
 )
 def test_good_conditions(condition):
@@ -35,9 +38,11 @@ def test_good_conditions(condition):
         *((value, "a condition or a list") for value in ([], True, 5, {"I@a": "b"}, [None])),
         *((value, "is incomplete") for value in ("", "I@a:b and", "( I@a:b", "not")),
         *((value, "out of place") for value in ("and I@a:b", "I@a:b I@c:d", "I@a:b )", "( )")),
+        ("not not I@a:b", "out of place"),
+        ("S@10.0.0.1/8", "is no address or network"),
         *((value, "no matcher such as") for value in ("fresh", "module.fresh")),
         *((value, "is not a matcher") for value in ("X@a:b", "(I@a:b", "modules.a,modules.b")),
-        *((value, "needs a key and a value") for value in ("I@db", "G@role:", "I@:b")),
+        *((value, "needs a key and a value") for value in ("I@db", "I@:b")),
         ("modules.a and I@a:b", "an item of its own"),
         ("J@a:[", "is no regular expression"),
     ],
@@ -68,7 +73,7 @@ def answer(name, outcome):
     ],
 )
 def test_which_masters_count(origin, outcomes, satisfied, failure):
-    needed = masters.needed([{"name": "a"}, {"name": "b"}], origin)
+    needed = masters.needed_connections([{"name": "a"}, {"name": "b"}], origin)
     answers = {index: answer("ab"[index], outcome) for index, outcome in outcomes.items()}
     assert masters.is_satisfied(answers, needed) is satisfied
     assert masters.failure(answers, needed) == failure
@@ -120,4 +125,5 @@ def test_what_salt_loads():
     ],
 )
 def test_which_broken_grains_fail_a_refresh(raised, known, lost, force, fails):
-    assert harmful([Breakage("m", "broken", raised)], {}, known, lost, force) == ["broken"] * fails
+    broken = [Breakage("m", "broken", raised)]
+    assert harmful(broken, {}, known, lost, force) == broken * fails

@@ -18,6 +18,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+import salt.transport
 import salt.utils.event
 import salt.utils.msgpack
 import salt.utils.process
@@ -25,9 +26,7 @@ from salt.exceptions import CommandExecutionError, SaltDeserializationError
 
 from . import _saltutil_core_protocol as protocol
 from ._saltutil_core_deadline import TICK, Deadline
-from ._saltutil_core_protocol import EventData
-from ._saltutil_core_types import Opts
-from ._saltutil_salt_minion import bus_address
+from ._saltutil_core_protocol import EventData, Opts
 
 if TYPE_CHECKING:
     import psutil
@@ -171,7 +170,9 @@ def _find_bus(opts: Opts, deadline: Deadline) -> socket.socket:
         pid = salt.utils.process.get_pidfile(opts["pidfile"])
         # With --id, salt-call stands for another minion than the one in the pid file.
         other_id = any(word.partition("=")[0] == "--id" for word in sys.argv)
-        daemon = _running(pid) if pid > 0 and not other_id else None
+        if pid <= 0 or other_id:
+            raise NoDaemon
+        daemon = _running(pid)
         # A process that is younger than the file has merely been given the same number.
         if daemon is None or daemon.create_time() > os.path.getmtime(opts["pidfile"]) + 1:
             raise NoDaemon
@@ -190,7 +191,7 @@ def _try_hash_types(opts: Opts) -> socket.socket | None:
     for hash_type in dict.fromkeys((configured, *_HASH_TYPES)):
         opts["hash_type"] = hash_type
         with contextlib.suppress(NoDaemon, ValueError):  # The latter is a hash that FIPS bans.
-            sock = _connect(bus_address(opts))
+            sock = _connect(_address(opts))
             # The jobs of a killed daemon keep its socket open, so a connection proves nothing.
             pid = _listener_pid(sock)
             if not pid or _running(pid):
@@ -200,14 +201,30 @@ def _try_hash_types(opts: Opts) -> socket.socket | None:
     return None
 
 
+def _address(opts: Opts) -> str | tuple[str, int]:
+    """Ask Salt where the minion publishes its events: a socket path, or a host and port."""
+    if hasattr(salt.transport, "ipc_publish_server"):
+        server = salt.transport.ipc_publish_server("minion", opts)
+        server.close()
+        address: str | tuple[str, int] = server.pub_path or (server.pub_host, server.pub_port)
+        return address
+    with salt.utils.event.get_event("minion", opts=opts, listen=False) as event:
+        uri: str | int = event.puburi
+    if isinstance(uri, int):
+        return "127.0.0.1", uri
+    return uri
+
+
 def _running(pid: int) -> psutil.Process | None:
     import psutil  # Salt requires it, but salt-ssh does not ship it.
 
     try:
         process = psutil.Process(pid)
-        return None if process.status() == psutil.STATUS_ZOMBIE else process
+        if process.status() != psutil.STATUS_ZOMBIE:
+            return process
     except psutil.NoSuchProcess:
-        return None
+        log.debug("No process has the number %d", pid)
+    return None
 
 
 def _connect(address: str | tuple[str, int]) -> socket.socket:

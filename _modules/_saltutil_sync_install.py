@@ -1,0 +1,293 @@
+"""Change the live files: never half of one, and never by a plan that is out of date.
+
+1. A sync plans in a workspace of its own, and holds nobody up however long that takes.
+2. It takes the folder's lock only to begin and to install. One that may not wait goes ahead
+   without it after ``_MAX_LOCK_WAIT``, so a frozen process stops no highstate.
+3. If the live files have changed since it began to plan, it is overtaken, and plans again.
+4. Every change is a rename out of the workspace or into it. A sync that installs first removes
+   what older syncs have staged for the same module types. From then on the file system refuses
+   their changes, at whatever instruction they were stopped.
+5. A workspace is locked for as long as its process lives. The next sync removes one that is not.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import logging
+import os
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Collection, Iterator, Mapping
+
+import salt.utils.hashutils
+
+from ._saltutil_core_deadline import Deadline
+from ._saltutil_salt_code import code_stamp
+from ._saltutil_sync_rules import source_of
+
+log = logging.getLogger(__name__)
+
+_WORKSPACE = ".sync-"
+_MAX_LOCK_WAIT = 3.0
+_open_locks: set[int] = set()
+
+
+class Overtaken(Exception):
+    """Another sync came between this one's plan and its install."""
+
+
+class Workspace:
+    """Where one sync prepares its changes to *folder*. Paths are relative to that folder.
+
+    With a *deadline*, it waits that long for the lock, and then fails.
+    """
+
+    def __init__(self, folder: str, deadline: Deadline | None) -> None:
+        self.folder = folder
+        self.stamp: str | None = None  # Of the live files as this sync knows them.
+        self._deadline = deadline
+        self._path = os.path.join(folder, _WORKSPACE + uuid.uuid4().hex)
+        self._older: list[str] = []
+        self._life = contextlib.ExitStack()
+
+    def open(self) -> None:
+        os.makedirs(self.folder, mode=0o700, exist_ok=True)
+        with self._turn():
+            for name in os.listdir(self.folder):
+                path = os.path.join(self.folder, name)
+                if name.startswith(_WORKSPACE) and os.path.isdir(path) and not _swept(path):
+                    self._older.append(path)
+            # Not with a mode: on Windows that sets an ACL, which the files would take along.
+            os.mkdir(self._path)
+            self._life.callback(_discard, self._path)
+            os.chmod(self._path, 0o700)
+            self._life.enter_context(_lock(self._path))
+
+    def close(self) -> None:
+        self._life.close()
+
+    def begin(self, form: str) -> None:
+        """Begin to plan a module type, before anything about it is read."""
+        self.stamp = self.stamp or code_stamp(self.folder)
+        with self._in_use(""), contextlib.suppress(FileExistsError):
+            os.mkdir(os.path.join(self._path, form))
+
+    def stage(self, form: str, source: str) -> str:
+        """Copy a file in, and return where it is."""
+        staged = self._new_path(form)
+        with self._in_use(form):
+            shutil.copyfile(source, staged)
+            os.chmod(staged, 0o600)
+        return staged
+
+    def build_tree(self, writes: Mapping[str, str], removals: Collection[str]) -> str:
+        """Return a copy of the live folder, as ``install`` would leave it."""
+        tree = os.path.join(self._path, "candidate")
+        try:
+            os.mkdir(tree)
+            for path in {*_live_files(self.folder), *writes}.difference(removals):
+                source = writes.get(path) or os.path.join(self.folder, path)
+                target = os.path.join(tree, path)
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                shutil.copy2(source, target)
+        except FileNotFoundError:
+            raise Overtaken from None
+        return tree
+
+    def check(self, paths: Collection[str] = ()) -> None:
+        """Raise ``Overtaken`` if the plan is out of date, or may no longer change *paths*."""
+        if self.stamp not in (None, code_stamp(self.folder)):
+            raise Overtaken
+        for form in set(map(_form_of, paths)):
+            if not os.path.isdir(os.path.join(self._path, form)):
+                raise Overtaken
+
+    def install(
+        self, forms: Collection[str], writes: Mapping[str, str], removals: Collection[str]
+    ) -> dict[str, OSError]:
+        """Put the staged files of *writes* in place, then remove. Return the paths that failed.
+
+        One failure stops no other write. But after a failed write, nothing is removed.
+        """
+        failures = {}
+        with self._turn():
+            for older in self._older:
+                for form in forms:
+                    shutil.rmtree(os.path.join(older, form), ignore_errors=True)
+            self.check([*writes, *removals])
+            for path, staged in writes.items():
+                try:
+                    self._write(path, staged)
+                except OSError as exc:
+                    failures[path] = exc
+            if failures:
+                removals = ()
+            # Bytecode goes first: Salt's loader would go on loading a module from that alone.
+            for path in sorted(removals, key=lambda path: source_of(path) == path):
+                try:
+                    self._remove(path)
+                except OSError as exc:
+                    failures[path] = exc
+            self.stamp = code_stamp(self.folder)
+        return failures
+
+    def _write(self, path: str, staged: str) -> None:
+        target = os.path.join(self.folder, path)
+        with self._in_use(_form_of(path)):
+            if os.path.isfile(target):
+                _inherit_metadata(staged, os.stat(target))
+            make_private_folder(os.path.dirname(target))
+            os.replace(staged, target)
+
+    def _remove(self, path: str) -> None:
+        target = os.path.join(self.folder, path)
+        if os.path.lexists(target):
+            with self._in_use(_form_of(path)):
+                os.replace(target, self._new_path(_form_of(path)))
+
+    def _new_path(self, form: str) -> str:
+        return os.path.join(self._path, form, uuid.uuid4().hex)
+
+    @contextlib.contextmanager
+    def _in_use(self, form: str) -> Iterator[None]:
+        """Tell a file that is missing from a part of the workspace that was taken away."""
+        try:
+            yield
+        except FileNotFoundError:
+            if os.path.isdir(os.path.join(self._path, form)):
+                raise
+            raise Overtaken from None
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Hold the folder's lock, or go ahead without it if this sync may not wait."""
+        give_up = time.monotonic() + _MAX_LOCK_WAIT
+        while True:
+            with _lock(self.folder) as locked:
+                impatient = self._deadline is None and time.monotonic() > give_up
+                if locked is not False or impatient:
+                    yield
+                    return
+            if self._deadline is not None and not self._deadline.left:
+                raise self._deadline.expired("another sync on this minion")
+            time.sleep(0.02)
+
+
+def digest(path: str, hash_type: str) -> str | None:
+    try:
+        return str(salt.utils.hashutils.get_hash(path, hash_type))
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+
+
+def listing(folder: str) -> Iterator[str]:
+    """Yield each file below *folder*, relative to it and with forward slashes."""
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            relative = os.path.relpath(os.path.join(parent, name), folder)
+            yield relative.replace(os.sep, "/")
+
+
+def make_private_folder(folder: str) -> None:
+    if not os.path.isdir(folder):
+        make_private_folder(os.path.dirname(folder))
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+
+
+def remove_empty_folders(folder: str) -> None:
+    for parent, _, files in os.walk(folder, topdown=False):
+        if not files:
+            try:
+                os.rmdir(parent)
+            except OSError as exc:
+                log.debug("Keeping %s: %s", parent, exc)
+
+
+def _form_of(path: str) -> str:
+    return path.partition("/")[0]
+
+
+def _live_files(folder: str) -> Iterator[str]:
+    """Yield the files that a copy needs: no workspaces, no bytecode and no dangling links."""
+    for form in os.listdir(folder):
+        if not form.startswith("."):
+            for name in listing(os.path.join(folder, form)):
+                if source_of(name) == name and os.path.isfile(os.path.join(folder, form, name)):
+                    yield f"{form}/{name}"
+
+
+def _inherit_metadata(path: str, old: os.stat_result) -> None:
+    """Give a file the owner and mode of the one that it replaces, and a later time."""
+    # Python trusts cached bytecode while the size and the whole second are unchanged.
+    later = max(os.path.getmtime(path), old.st_mtime + 1)
+    os.utime(path, (later, later))
+    os.chmod(path, old.st_mode & 0o777)
+    # Root may sync for a minion that runs as another user, who must still be able to read it.
+    if sys.platform != "win32" and os.geteuid() == 0 and old.st_uid != 0:
+        os.chown(path, old.st_uid, old.st_gid)
+
+
+def _swept(workspace: str) -> bool:
+    """Remove a workspace if its process has died, and tell whether it had."""
+    try:
+        with _lock(workspace) as locked:
+            abandoned = bool(locked)
+    except OSError as exc:  # It has just ended, or it belongs to another user.
+        log.debug("Leaving %s alone: %s", workspace, exc)
+        return False
+    if abandoned:
+        _discard(workspace)
+    return abandoned
+
+
+def _discard(workspace: str) -> None:
+    # What cannot be removed now is harmless, and the next sync tries again.
+    shutil.rmtree(workspace, ignore_errors=True)
+    with contextlib.suppress(OSError):  # Only Windows has this file.
+        os.remove(f"{workspace}.lock")
+
+
+@contextlib.contextmanager
+def _lock(folder: str) -> Iterator[bool | None]:
+    """Try to lock *folder*. Yield whether that worked, or None on a file system without locks."""
+    if sys.platform == "win32":
+        descriptor = os.open(f"{folder}.lock", os.O_RDWR | os.O_CREAT)
+    else:
+        descriptor = os.open(folder, os.O_RDONLY)
+    _open_locks.add(descriptor)
+    try:
+        yield _try_locking(descriptor)
+    finally:
+        _open_locks.discard(descriptor)
+        os.close(descriptor)
+
+
+def _try_locking(descriptor: int) -> bool | None:
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as exc:
+        if exc.errno in (errno.EAGAIN, errno.EACCES):
+            return False
+        log.warning("Syncing without a lock, which this file system refuses: %s", exc)
+        return None
+    return True
+
+
+def _drop_inherited_locks() -> None:
+    # A child that is forked during a sync would otherwise hold its locks for as long as it lives.
+    while _open_locks:
+        os.close(_open_locks.pop())
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_drop_inherited_locks)

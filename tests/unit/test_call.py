@@ -1,0 +1,249 @@
+"""What a waiting call decides, with its plan, its candidate and its daemon mocked."""
+
+import enum
+import errno
+from unittest import mock
+
+import pytest
+from salt.exceptions import CommandExecutionError
+
+from _modules import _saltutil_job_call as call
+from _modules._saltutil_core_deadline import plain
+from _modules._saltutil_job_update import Refreshed
+from _modules._saltutil_salt_code import Trial
+from _modules._saltutil_salt_grains import Reading, Settling
+from _modules._saltutil_salt_master import Compiled, Top
+from _modules._saltutil_sync_candidate import Verdict, is_fault
+from _modules._saltutil_sync_install import Overtaken
+from _modules.saltutil import Invocation, Settings
+
+DATA = Compiled({}, [{}], {})
+GOOD = Verdict(data=DATA)
+BAD = Verdict(faults=["it is bad"])
+
+
+class World:
+    """Runs ``sync_all``, and records its steps. Each judgement takes the next of *verdicts*."""
+
+    def __init__(self, monkeypatch):
+        self.steps = []
+        self.questions = []
+        self.verdicts = []
+        self.changed = ["modules.app"]
+        self.untried = []
+        self.plan_faults = []
+        self.install = mock.Mock()
+        self.job = mock.Mock(continues=False, has_own_pillar=False, has_own_pillarenv=False)
+        self.job.tree.return_value.lacks_proxy = False
+        self.job.caller.calls = []
+        self.job.views.return_value = []
+        self.job.refresh = self._refresh
+        link = mock.Mock()
+        link.snapshot.return_value = {"pillar": {}, "grains": {}}
+        link.key = b""
+        monkeypatch.setattr(call, "open_link", mock.Mock(return_value=link))
+        monkeypatch.setattr(call, "Plan", self._plan)
+        monkeypatch.setattr(call, "Candidate", self._candidate)
+        monkeypatch.setattr(call, "Job", self._job)
+        monkeypatch.setattr(call.time, "sleep", lambda seconds: self.steps.append("pause"))
+
+    def run(self, *verdicts, **settings):
+        self.verdicts = list(verdicts)
+        defaults = dict.fromkeys(Settings._fields, False)
+        defaults.update(wait=True, timeout=60, expect=[], keep=None, refresh=True)
+        opts = {"master": "m", "master_uri": "tcp://m", "file_client": "remote"}
+        given = Settings(**{**defaults, **settings})
+        return call.run(Invocation("sync_all", given, None, opts, {}, {}, {}, None))
+
+    def _job(self, opts, proxy, deadline):
+        self.job.deadline = deadline
+        return self.job
+
+    def _plan(self, invocation, caller, deadline, environments):
+        environments = environments or ["base"]
+        self.steps.append(f"plan {','.join(environments)}")
+        plan = mock.Mock(result=["modules.app"], faults=self.plan_faults, top=Top(environments))
+        plan.configure_mock(doubt=None, suspects_top_file=False)
+        plan.request.return_value = {
+            "steps": ["pillar_refresh"],
+            "clean_cache": False,
+            "force_refresh": True,
+        }
+        plan.sync = mock.Mock(changed_modules=self.changed, synced=self.changed, removed=[])
+        plan.sync.configure_mock(errors=[], forms=["modules"], install=self._install)
+        return plan
+
+    def _candidate(self, tree):
+        return mock.Mock(tree=tree, judge=self._judge, untried=lambda *_: self.untried)
+
+    def _judge(self, question):
+        self.steps.append("judge")
+        self.questions.append(question)
+        return self.verdicts.pop(0)
+
+    def _install(self):
+        self.install()
+        self.steps.append("install")
+
+    def _refresh(self, link, request, data):
+        self.steps.append("refresh")
+        return Refreshed([], [])
+
+
+@pytest.fixture
+def world(monkeypatch):
+    return World(monkeypatch)
+
+
+def test_a_good_push_is_judged_installed_and_refreshed(world):
+    assert world.run(GOOD) == ["modules.app"]
+    assert world.steps == ["plan base", "judge", "install", "refresh"]
+    assert world.questions[0].must_compile
+
+
+def test_a_dry_run_is_the_same_without_the_last_steps(world):
+    assert world.run(GOOD, dry_run=True) == {"pillar": [], "grains": [], "modules": ["modules.app"]}
+    assert world.steps == ["plan base", "judge"]
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_a_bad_push_is_refused_with_the_way_out(world, dry_run):
+    with pytest.raises(CommandExecutionError, match=r"keep_last_good: False.*it is bad$"):
+        world.run(BAD, dry_run=dry_run)
+    assert world.steps == ["plan base", "judge"]
+
+
+def test_without_keeping_it_is_installed_and_still_fails(world):
+    with pytest.raises(CommandExecutionError, match=r"^it is bad$"):
+        world.run(BAD, keep=False)
+    assert world.steps == ["plan base", "judge", "install", "refresh"]
+
+
+def test_a_sync_that_has_failed_is_not_worth_judging(world):
+    world.plan_faults = ["a file did not arrive"]
+    with pytest.raises(CommandExecutionError, match="a file did not arrive"):
+        world.run()
+    assert world.steps == ["plan base"]
+
+
+@pytest.mark.parametrize(
+    ("untried", "continues", "compiles"),
+    [([], False, []), (["modules.picky"], False, [False]), ([], True, [True])],
+    ids=["nothing-to-learn", "a-module-to-try", "the-job-needs-the-data"],
+)
+def test_what_a_call_costs_if_no_file_changes(world, untried, continues, compiles):
+    world.changed = []
+    world.untried = untried
+    world.job.continues = continues
+    world.run(GOOD)
+    assert [question.must_compile for question in world.questions] == compiles
+    assert world.steps[-1] == "refresh"
+
+
+def test_nothing_is_installed_while_expect_is_unmet(world):
+    world.run(
+        GOOD._replace(unmet=["modules.late (not on the minion)"]), GOOD, expect=["modules.late"]
+    )
+    assert world.steps == [
+        "plan base",
+        "judge",
+        "pause",
+        "plan base",
+        "judge",
+        "install",
+        "refresh",
+    ]
+    assert [question.clean_cache for question in world.questions] == [False, True]
+
+
+def test_a_move_is_planned_again_with_the_same_compile(world):
+    moved = GOOD._replace(environments=["dev"])
+    world.run(moved, moved)
+    assert world.steps == ["plan base", "judge", "plan dev", "judge", "install", "refresh"]
+    assert [question.compiled for question in world.questions] == [None, DATA]
+
+
+def test_moves_in_a_circle_fail(world):
+    with pytest.raises(CommandExecutionError, match="does not settle: it chooses dev and base"):
+        world.run(*(GOOD._replace(environments=[name]) for name in ("dev", "base", "dev")))
+    assert "install" not in world.steps
+
+
+def test_a_call_that_is_overtaken_judges_again(world):
+    world.install.side_effect = [Overtaken, None]
+    assert world.run(GOOD, GOOD) == ["modules.app"]
+    assert world.steps == ["plan base", "judge", "plan base", "judge", "install", "refresh"]
+
+
+def test_a_full_disk_is_the_machines_fault(world):
+    world.install.side_effect = OSError(errno.ENOSPC, "No space left on device")
+    with pytest.raises(CommandExecutionError, match=r"^this machine reports.*No space left"):
+        world.run(GOOD)
+
+
+LOADS = Trial()
+RAISES = Trial("why", raises=True)
+LACKS = Trial("why", lacks_import=True)
+DECLINES = Trial("why")
+
+
+@pytest.mark.parametrize(
+    ("now", "before", "lenient_fault", "strict_fault"),
+    [
+        (DECLINES, LOADS, False, False),
+        (LACKS, LOADS, True, True),
+        (LACKS, LACKS, False, False),
+        (LACKS, None, False, False),
+        (RAISES, LOADS, True, True),
+        (RAISES, None, True, True),
+        (RAISES, RAISES, False, True),
+    ],
+)
+def test_which_modules_are_faults(now, before, lenient_fault, strict_fault):
+    assert is_fault(now, before, strict=False) is lenient_fault
+    assert is_fault(now, before, strict=True) is strict_fault
+
+
+def settled(read, compile_from, held):
+    """Return the last reading, the number of compiles and the number of reads."""
+    read = mock.Mock(side_effect=read)
+    settling = Settling(read, held)
+    compiles = 1
+    while settling.needs_another_compile(compile_from(settling.reading.grains)):
+        compiles += 1
+    return settling.reading, compiles, read.call_count
+
+
+def zone(pillar):
+    return Reading({"zone": pillar.get("zone")}, from_pillar=["zone"])
+
+
+def test_grains_that_read_no_pillar_are_read_once():
+    assert settled(lambda pillar: Reading({}), lambda grains: {"a": 2}, {"a": 1})[1:] == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("pillar", "grain", "compiles", "reads"),
+    [
+        ({"zone": "a"}, "a", 1, 1),
+        ({"zone": "a", "other": 1}, "a", 1, 2),
+        ({"zone": "b"}, "b", 2, 2),
+        ({"_errors": ["broken"]}, "a", 1, 2),
+    ],
+)
+def test_what_settling_costs(pillar, grain, compiles, reads):
+    reading, *cost = settled(zone, lambda grains: pillar, {"zone": "a"})
+    assert (reading.grains, reading.fault, cost) == ({"zone": grain}, None, [compiles, reads])
+
+
+def test_settling_gives_up_and_names_no_value():
+    reading, compiles, _ = settled(zone, lambda grains: {"zone": f"{grains['zone']}s3cret"}, {})
+    assert compiles == 4 and "do not settle" in reading.fault and "s3cret" not in reading.fault
+
+
+def test_users_data_becomes_plain():
+    class Tier(str, enum.Enum):
+        GOLD = "gold"
+
+    value = plain({Tier.GOLD: (Tier.GOLD, [enum.IntEnum("Size", "SMALL").SMALL, b"x", None])})
+    assert repr(value) == "{'gold': ('gold', [1, b'x', None])}"
