@@ -39,6 +39,7 @@ _MAX_COMPILES = 4
 # Sources are named after their modules, which cannot have these names.
 _CONFIG = "the configuration"
 _PROXY = "the proxy"
+_RETIRED = "no source any more"
 
 
 class Manner(NamedTuple):
@@ -148,7 +149,11 @@ def read_grains(opts: Opts, proxy: LazyLoader | None, manner: Manner, pillar: Pi
     if gave and not manner.on_trial:
         write_note(opts, "readers", {source: [] for source in watch.readers})
         if manner.force or known or watch.broken:
-            write_note(opts, "grains", {**{each.source: [] for each in watch.broken}, **gave})
+            note: Note = {each.source: [] for each in watch.broken}
+            note.update(gave)
+            # The daemon has these until its next refresh, which must blame no source for them.
+            note[_RETIRED] = sorted(map(str, lost))
+            write_note(opts, "grains", note)
     return Reading(grains, from_pillar=from_pillar)
 
 

@@ -26,6 +26,13 @@ def copy_opts(opts: Opts, **changes: object) -> Opts:
     return own
 
 
+def shrink_opts(opts: Opts) -> None:
+    """Drop the views that a copy of 3008's options has cached. It makes them again on demand."""
+    if hasattr(opts, "_proxy_cache"):
+        opts._proxy_cache.clear()
+        opts.clear()  # This class keeps only such views in its own dict.
+
+
 # Salt's own code, with some of its surroundings replaced for one caller and nobody else.
 
 

@@ -21,7 +21,15 @@ from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_contract as contract
 from ._saltutil_core_protocol import EventData, Grains, Opts, Outcome, Pillar
 from ._saltutil_salt_code import code_stamp, describe
-from ._saltutil_salt_loader import Overlay, copy_opts, linked_loaders, rebind, watched, with_globals
+from ._saltutil_salt_loader import (
+    Overlay,
+    copy_opts,
+    linked_loaders,
+    rebind,
+    shrink_opts,
+    watched,
+    with_globals,
+)
 
 # 3006 runs on its own copy of tornado, although the real one may be installed beside it.
 gen = sys.modules.get("salt.ext.tornado.gen") or sys.modules["tornado.gen"]
@@ -116,8 +124,10 @@ async def run_pillar_refresh(
     if not hasattr(minion, "tok"):
         # A sub-proxy has no token. On 3008, registering would abort its refresh halfway.
         vars(overlay)["_register_resources_with_master"] = lambda: gen.sleep(0)
+    staged = None
     if staged_grains is not None:
-        vars(overlay)["opts"] = copy_opts(minion.opts, grains=staged_grains)
+        staged = copy_opts(minion.opts, grains=staged_grains)
+        vars(overlay)["opts"] = staged
     merges = minion.opts.get("ssh_merge_pillar")
     if minion.opts["file_client"] == "local":
         # A local compile would merge the old pillar in, with its removed keys and its errors.
@@ -125,6 +135,9 @@ async def run_pillar_refresh(
     try:
         await stock["pillar_refresh"](overlay, **arguments)
     finally:
+        if staged is not None:  # The request's timer holds on to it for a minute.
+            staged["grains"] = {}
+            shrink_opts(staged)
         if merges:
             minion.opts["ssh_merge_pillar"] = merges
 
