@@ -37,6 +37,7 @@ def count():
     with open({!r}, "a") as log:
         log.write(".")
 """
+CLOCK = "import time\ndef clock(): return {'now': time.time()}"
 SLOW_PILLAR = """#!py
 import time
 def run():
@@ -107,7 +108,7 @@ def compare(sides, rounds, work, target, fun, ours_only=(), **kwargs):
 
 
 def speed(sides, rounds):
-    sync, target = "saltutil.sync_all", f"ratio <= {0.35 if SALT_LINE >= 3008 else 0.6}"
+    sync, target = "saltutil.sync_all", f"ratio <= {0.32 if SALT_LINE >= 3008 else 0.55}"
     compare(sides, rounds, "sync_all, 50 modules", target, sync)
     compare(sides, rounds, "  refresh=False", target, sync, refresh=False)
     compare(sides, rounds, "  saltenv=base refresh=False", "", sync, saltenv="base", refresh=False)
@@ -117,6 +118,24 @@ def speed(sides, rounds):
     loads = [[side.minion.call("load_time.measure") for side in sides] for _ in range(rounds)]
     stock, ours = (statistics.median(side) * 1000 for side in zip(*loads, strict=True))
     row("load saltutil for find_job", f"{stock:.1f} ms", f"{ours:.1f} ms", "<= stock + 10 ms")
+
+
+def pushes(sides, rounds):
+    ours = sides[1]
+    for work, target, path in (
+        ("sync_all wait=True, new pillar", "1 compile", None),
+        ("sync_all wait=True, a changed module", "<= 2 compiles", "_modules/m0.py"),
+    ):
+        samples = []
+        for number in range(rounds):
+            ours.master.pillar(value=number)
+            if path:
+                ours.master.write(path, MODULE.format(1000 + number))
+            samples.append(ours.timed("saltutil.sync_all", {"wait": True}))
+        seconds, requests, _, compiles = map(statistics.median, zip(*samples, strict=True))
+        row(work, "", f"{seconds:.3f} s, {requests:.0f} req", target, f"compiles {compiles:.0f}")
+    ours.master.pillar(value=0)
+    ours.modules(50)
 
 
 def scale(sides, rounds):
@@ -187,6 +206,19 @@ def states(sides, rounds):
     note = f"ratio {state / lone:.2f}; lone call {lone:.2f} s"
     row("the refresh state, 2 s pillar", "", f"{state:.2f} s", "<= 1.25 of a lone call", note)
 
+    def state_seconds():
+        return only(ours.minion.call("state.apply", "refresh"))["duration"] / 1000
+
+    ours.master.pillar(value=0)
+    steady = statistics.median(state_seconds() for _ in range(rounds))
+    clock = ours.master.deploy("_grains/clock.py", CLOCK)
+    ours.minion.call("saltutil.sync_grains", wait=True)
+    volatile = statistics.median(state_seconds() for _ in range(rounds))
+    note = f"without that grain {steady:.2f} s"
+    row("the refresh state, a volatile grain", "", f"{volatile:.2f} s", "no second more", note)
+    clock.unlink()
+    ours.modules(50)
+
     def set_grain(side, value):
         side.master.deploy("grain.sls", {"rack": {"grains.present": [{"value": value}]}})
         took = only(side.minion.call("state.apply", "grain"))["duration"]
@@ -218,7 +250,8 @@ def large_files(sides, _):
 
 
 def main():
-    known = {part.__name__: part for part in (speed, states, burst, large_files, leaks, scale)}
+    everything = (speed, pushes, states, burst, large_files, leaks, scale)
+    known = {part.__name__: part for part in everything}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", action="append", choices=known)

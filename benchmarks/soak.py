@@ -1,5 +1,8 @@
-"""Check the promise at volume, with and without the override: ``python -m benchmarks.soak``.
+"""Check the promise at volume: ``python -m benchmarks.soak``.
 
+The part ``pushes`` makes random pushes, and compares what each does with a model.
+
+The parts ``ours`` and ``stock`` make calls under faults, with and without the override.
 Concurrent callers raise a counter in pillar and make waiting calls, among stock-style refreshes,
 random pillar delays, broken pillars, broken grains and master restarts. After a success, the daemon
 must never hold a value older than the one written before that call began. No call may leave it with
@@ -7,6 +10,7 @@ a broken pillar or without a grain, or outlive its timeout by over a second. No 
 """
 
 import argparse
+import collections
 import concurrent.futures
 import itertools
 import json
@@ -21,7 +25,10 @@ from salt.exceptions import SaltClientError
 
 from tests.lab import Lab, own_files, until
 from tests.lab.daemons import write
+from tests.lab.pushes import Pusher
+from tests.lab.routes import Route
 
+PUSHERS = 3  # Each has a master and a minion. A push is partly spent waiting.
 CALLERS, RESTARTS, MAX_SECONDS = 5, 4, 1800
 PILLAR = """#!py
 import random, time
@@ -150,22 +157,58 @@ def judge(calls, held):
     return counts, faults
 
 
+def calls_under_faults(ours, total):
+    with Lab(lean=False) as lab:
+        calls, held = Soak(lab, ours, total).run()
+    counts, faults = judge(calls, held)
+    kept = len(calls) == total and counts["succeeded"] and not any(faults.values())
+    return {**counts, **faults}, kept or not ours
+
+
+def random_pushes(total):
+    def push_all(pusher, share):
+        for _ in share:
+            pusher.push()
+
+    with Lab() as lab:
+        route = Route("file_roots", lab)
+        pushers = []
+        for seed in range(PUSHERS):
+            master = route.started(route.master())
+            pushers.append(Pusher(master, lab.minion(master).start().deliver(), seed))
+        shares = [range(first, total, PUSHERS) for first in range(PUSHERS)]
+        with concurrent.futures.ThreadPoolExecutor(PUSHERS) as pool:
+            list(pool.map(push_all, pushers, shares))
+    counts = sum((pusher.counts for pusher in pushers), collections.Counter())
+    wrong = [each for pusher in pushers for each in pusher.wrong]
+    for tree, problems in wrong:
+        print(tree, *problems, sep="\n  ", file=sys.stderr)
+    return {
+        "good pushes": counts["good"],
+        "bad pushes": counts["bad"],
+        "wrong": len(wrong),
+    }, not wrong
+
+
 def main():
+    parts = {
+        "pushes": random_pushes,
+        "ours": lambda total: calls_under_faults(True, total),
+        "stock": lambda total: calls_under_faults(False, total),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=1000)
-    parser.add_argument("--only", choices=["stock", "ours"])
+    parser.add_argument("--calls", type=int, default=1000, help="or pushes")
+    parser.add_argument("--only", action="append", choices=parts)
     options = parser.parse_args()
-    kept = True
-    for side in [options.only] if options.only else ["ours", "stock"]:
-        with Lab(lean=False) as lab:
-            calls, held = Soak(lab, side == "ours", options.calls).run()
-        counts, faults = judge(calls, held)
-        print(f"Salt {salt.version.__version__}, {side}")
-        for name, count in {**counts, **faults}.items():
-            print(f"{count:6} {name}", flush=True)
-        if side == "ours":
-            kept = len(calls) == options.calls and counts["succeeded"] and not any(faults.values())
-    return 0 if kept else 1
+    status = 0
+    for name in options.only or parts:
+        counts, kept = parts[name](options.calls)
+        print(f"Salt {salt.version.__version__}, {name}")
+        for what, count in counts.items():
+            print(f"{count:6} {what}", flush=True)
+        if not kept:
+            status = 1
+    return status
 
 
 if __name__ == "__main__":

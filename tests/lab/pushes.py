@@ -32,7 +32,6 @@ EXTRA = {
 READS = {
     "app.v": [],
     "gated.v": [],
-    "extra.v": [],
     "probe.grain": ["zone"],
     "probe.pillar": ["value"],
 }
@@ -52,6 +51,10 @@ class Tree:
     key_name: int = 0
     extra: str = "absent"
     fault: str | None = None
+
+    @property
+    def has_extra(self):
+        return self.extra == "works"
 
     def files(self):
         def when(fault, text):
@@ -102,18 +105,17 @@ class Tree:
         return {
             "app.v": [self.module, self.helper],
             "gated.v": f"r{self.rack}",
-            "extra.v": "works" if self.extra == "works" else None,
             "probe.grain": f"z{self.zone}",
             "probe.pillar": f"{self.value}-r{self.rack}",
         }
 
     def is_good_after(self, live):
-        loses_extra = (live.extra, self.extra) == ("works", "lacks an import")
+        loses_extra = live.has_extra and self.extra == "lacks an import"
         return self.fault is None and not loses_extra
 
 
 class Pusher:
-    """Pushes to one minion, and counts the outcomes. A wrong one is counted by what was wrong."""
+    """Pushes to one minion. It counts good and bad pushes, and keeps those that went wrong."""
 
     def __init__(self, master, minion, seed):
         self.master = master
@@ -130,6 +132,7 @@ class Pusher:
     def push(self):
         tree = self._next_tree()
         good = tree.is_good_after(self._live)
+        touches_extra = tree.extra != self._live.extra
         self._serve(tree)
         files = self._on_disk()
         predicted = self.minion.begin("saltutil.pending", timeout=120).result()
@@ -153,6 +156,9 @@ class Pusher:
         for seen in filter(None, (seen_by_job, seen_by_next_job)):
             if seen != self._live.answers():
                 problems.append(f"a job saw {seen}, and not {self._live.answers()}")
+        # Only now and then: to find a function missing, Salt loads every module that it has.
+        if touches_extra and self.minion.begin("extra.v").result().ok != self._live.has_extra:
+            problems.append(f"extra.v is not as it would be if it {self._live.extra}")
 
         self.counts["good" if good else "bad"] += 1
         if problems:
@@ -190,10 +196,7 @@ class Pusher:
 
     def _read(self, functions, arguments):
         job = self.minion.begin([*functions, *READS], *arguments, *READS.values())
-        seen = job.result().value
-        if seen.get("extra.v") != "works":  # Salt has several ways to say that it is missing.
-            seen["extra.v"] = None
-        return seen
+        return job.result().value
 
     def _on_disk(self):
         paths = (path for path in self.minion.extmods.rglob("*") if path.is_file())
