@@ -17,6 +17,7 @@ import inspect
 import logging
 import math
 import os
+import re
 import shutil
 import sys
 import types
@@ -544,7 +545,9 @@ def _waitable(name: str, stock: Callable[..., object]) -> Callable[..., object]:
         return _dispatch(_own_opts(), name, given, arguments)
 
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = (stock.__doc__ or "").rstrip() + _NEW_DOC.format(name=name)
+    # Stock refresh_pillar has a wait and a timeout of its own, which ours replace.
+    stock_doc = re.sub(r"(?m)^ *:(param|type) (wait|timeout):.*\n", "", stock.__doc__ or "")
+    function.__doc__ = stock_doc.rstrip() + _NEW_DOC.format(name=name)
     vars(function)["__signature__"] = signature
     return function
 

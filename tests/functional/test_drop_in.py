@@ -54,6 +54,8 @@ def test_arguments_and_documentation(ours, stock, name):
 
 def test_sys_doc(ours):
     assert "Added by saltutil-wait" in ours["sys.doc"]("saltutil.sync_all")["saltutil.sync_all"]
+    (text,) = ours["sys.doc"]("saltutil.refresh_pillar").values()
+    assert ":param clean_cache:" in text and ":param wait:" not in text
 
 
 @pytest.mark.parametrize("name", WAITABLE)

@@ -198,3 +198,32 @@ def test_refresh_resources_registers_with_the_master(master, minion):
     before = master.requests()["_register_resources"]
     assert minion.call("saltutil.refresh_resources", wait=True) is True
     assert master.requests()["_register_resources"] == before + 1
+
+
+@pytest.mark.one_line(3006)
+def test_the_manuals_details(doomed, master, minion):
+    master.write("_modules/fresh.py", "")
+    master.deploy("_modules/oracle_db.py", "import oracledb")
+    (minion.conf / "grains").write_text("rack: r1")
+    details = minion.call("saltutil.sync_modules", wait=True, details=True)
+    shown = yaml.safe_load(example("details", {"salt.example.com": master.host}))
+    assert details == {**shown, "seconds": details["seconds"]}
+
+
+@pytest.mark.one_line(3007)
+def test_the_manuals_way_to_rotate_a_secret(master, minion):
+    master.write("app.sls", example("secret-pillar"), tree="pillar")
+    assert minion.call("saltutil.refresh_pillar", expect="I@db:password_version:7") is True
+    assert minion.call("match.pillar", "db:password:the-new-secret")
+
+
+@pytest.mark.one_line(3008)
+def test_the_manuals_way_to_catch_up(master, own):
+    minion = own.minion(master)
+    minion.kill()
+    master.write("catch_up.sls", example("catch-up"))
+    master.deploy("_modules/missed.py", "def v(): return 'arrived'")
+    minion.configure(**yaml.safe_load(example("catch-up-config")))
+    minion.start()
+    until((minion.extmods / "modules/missed.py").exists)
+    assert minion.call("missed.v") == "arrived"
