@@ -161,9 +161,12 @@ def pending(
     """
     if not str(function).startswith(("refresh_", "sync_")) or not hasattr(_stock, function):
         raise SaltInvocationError("function must be one of saltutil's refresh_* or sync_*")
-    if not isinstance(kwarg or {}, Mapping) or _NEW_ARGUMENTS.keys() & (kwarg or {}):
+    kwarg = kwarg or {}
+    if not isinstance(kwarg, Mapping) or _NEW_ARGUMENTS.keys() & kwarg:
         raise SaltInvocationError("kwarg must be a dictionary of the stock function's arguments")
-    arguments = {**(kwarg or {}), **({} if saltenv is None else {"saltenv": saltenv})}
+    arguments = dict(kwarg)
+    if saltenv is not None:
+        arguments["saltenv"] = saltenv
     try:
         inspect.signature(getattr(_stock, function)).bind(**arguments)
     except TypeError as exc:
@@ -192,7 +195,8 @@ def rerun(
 
     def sync_all(saltenv: object) -> object:
         given = {"wait": True, "timeout": timeout, "expect": expect, "details": True}
-        return _dispatch(opts, "sync_all", {**given, "dry_run": opts["test"]}, {"saltenv": saltenv})
+        given["dry_run"] = opts["test"]
+        return _dispatch(opts, "sync_all", given, {"saltenv": saltenv})
 
     return _fitting_helper("salt_stack").rerun(opts, __salt__, mods, sync_all)
 
@@ -253,19 +257,23 @@ def _seconds(name: str, value: object) -> float:
 def _option(name: str, opts: Opts, grains: object, pillar: Mapping[str, object]) -> object:
     """Look ``saltutil.<name>`` up, flat or nested, in the order that ``config.option`` uses."""
     for source in (opts, grains, pillar, pillar.get("master")):
-        if isinstance(source, Mapping):
-            value, section = source.get(f"saltutil.{name}"), source.get("saltutil")
-            if value is None and isinstance(section, Mapping):
-                value = section.get(name)
-            if value is not None:
-                return value
+        if not isinstance(source, Mapping):
+            continue
+        value = source.get(f"saltutil.{name}")
+        section = source.get("saltutil")
+        if value is None and isinstance(section, Mapping):
+            value = section.get(name)
+        if value is not None:
+            return value
     return None
 
 
 def _switch(name: str, value: object, strict: bool) -> bool | None:
     """Read an option that is on, off or unset. Unless *strict*, a bad one counts as unset."""
+    if value is None:
+        return None
     try:
-        return None if value is None else _flag(f"the option saltutil.{name}", value)
+        return _flag(f"the option saltutil.{name}", value)
     except SaltInvocationError as exc:
         if strict:
             raise
@@ -307,8 +315,10 @@ def _settings(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) 
         timeout = _seconds("timeout", given["timeout"])
     elif wait and option("timeout") is not None:
         timeout = _seconds("the option saltutil.timeout", option("timeout"))
-    if not wait and (details or expect is not None):
-        raise SaltInvocationError(f"{'details=True' if details else 'expect'} needs wait=True")
+    if details and not wait:
+        raise SaltInvocationError("details=True needs wait=True")
+    if expect is not None and not wait:
+        raise SaltInvocationError("expect needs wait=True")
     if wait and on_loop:
         raise CommandExecutionError(
             f"saltutil.{name} cannot wait here: it runs on the minion's own event loop (a beacon "
@@ -334,7 +344,9 @@ def _refreshes(name: str, stock_kwargs: Namespace) -> bool | None:
         return True
     parameter = inspect.signature(getattr(_stock, name)).parameters.get("refresh")
     # Where refresh is off by default, False is no opt-out: a waiting call must go live.
-    return bool(stock_kwargs.get("refresh", True)) if parameter and parameter.default else None
+    if parameter is None or not parameter.default:
+        return None
+    return bool(stock_kwargs.get("refresh", True))
 
 
 def _dispatch(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) -> object:
@@ -349,6 +361,7 @@ def _dispatch(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) 
     try:
         call = _fitting_helper("job_call")
     except CommandExecutionError as exc:
+        # Stock Salt's async=False blocks too, so a program that relies on it goes on working.
         if blocking_alias and given["wait"] is None and settings.wait and not settings.expect:
             stock_kwargs["async"] = False
         elif promised:
@@ -356,10 +369,9 @@ def _dispatch(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) 
         _log.warning("Falling back to stock saltutil.%s: %s", name, exc)
         return stock()
     proxy = globals()["__proxy__"].value() if "__proxy__" in globals() else None
+    invocation = Invocation(name, settings, stock, opts, __salt__, __pillar__, __context__, proxy)
     try:
-        return call.run(
-            Invocation(name, settings, stock, opts, __salt__, __pillar__, __context__, proxy)
-        )
+        return call.run(invocation)
     except SaltException:
         raise
     except Exception as exc:
@@ -395,7 +407,8 @@ def _rebound(members: Mapping[str, Any], namespace: Namespace) -> Namespace:
             bound = types.FunctionType(
                 stock.__code__, namespace, name, stock.__defaults__, stock.__closure__
             )
-            bound.__kwdefaults__, bound.__doc__ = stock.__kwdefaults__, stock.__doc__
+            bound.__kwdefaults__ = stock.__kwdefaults__
+            bound.__doc__ = stock.__doc__
             vars(bound).update(vars(stock))
             copies[name] = bound if stock is member else type(member)(bound)
         elif inspect.isclass(stock) and stock.__module__ == _stock.__name__:
@@ -446,15 +459,19 @@ def _daemon_loop() -> MinionManager | None:
 def _called_by_salt_itself() -> bool:
     """Tell whether waiting by default would slow Salt's own housekeeping, or recurse into it."""
     callers = [(module, frame.f_code.co_name) for module, frame in _callers()]
-    nearest = next((each for each in callers if not each[0].startswith("salt.loader.")), None)
-    return nearest in _HOUSEKEEPING or any(
-        module == "salt.pillar"
+    beyond_the_loader = [each for each in callers if not each[0].startswith("salt.loader.")]
+    if beyond_the_loader and beyond_the_loader[0] in _HOUSEKEEPING:
+        return True
+    for module, function in callers:
+        if module == "salt.pillar":
+            return True
         # The states that saltutil.apply runs are the user's own.
-        or (module.startswith(_PACKAGE_PREFIX) and function != "rerun")
+        if module.startswith(_PACKAGE_PREFIX) and function != "rerun":
+            return True
         # With parallel_startup, 3006 runs this in a thread while the daemon's loop waits for it.
-        or function == "subproxy_post_master_init"
-        for module, function in callers
-    )
+        if function == "subproxy_post_master_init":
+            return True
+    return False
 
 
 def _missing_helpers() -> list[str]:
@@ -464,7 +481,8 @@ def _missing_helpers() -> list[str]:
 
 def _fetch_helpers(missing: list[str]) -> None:
     """Fetch helpers that a sync has left out, as one under an ``extmod_whitelist`` does."""
-    opts, folder = _own_opts(), os.path.dirname(__file__)
+    opts = _own_opts()
+    folder = os.path.dirname(__file__)
     if os.path.normpath(folder) != os.path.normpath(f"{opts['extension_modules']}/modules"):
         return  # This copy was not synced.
     blacklist = (opts["extmod_blacklist"] or {}).get("modules") or ()
@@ -477,13 +495,17 @@ def _fetch_helpers(missing: list[str]) -> None:
         for saltenv in dict.fromkeys([*saltenvs, "base"]):
             # Only the environment that serves this very file has the helpers that go with it.
             served = client.cache_file("salt://_modules/saltutil.py", saltenv)
-            if served and filecmp.cmp(served, __file__, shallow=False):
-                for name in (name for name in missing if name[:-3] not in blacklist):
-                    if cached := client.cache_file(f"salt://_modules/{name}", saltenv):
-                        staged = shutil.copy(cached, f"{folder}/_{uuid.uuid4().hex}.tmp")
-                        shutil.copymode(__file__, staged)
-                        os.replace(staged, os.path.join(folder, name))
-                return
+            if not served or not filecmp.cmp(served, __file__, shallow=False):
+                continue
+            for name in missing:
+                if name.removesuffix(".py") in blacklist:
+                    continue
+                cached = client.cache_file(f"salt://_modules/{name}", saltenv)
+                if cached:
+                    staged = shutil.copy(cached, f"{folder}/_{uuid.uuid4().hex}.tmp")
+                    shutil.copymode(__file__, staged)
+                    os.replace(staged, os.path.join(folder, name))
+            return
 
 
 def _helper(name: str) -> types.ModuleType:
@@ -493,9 +515,11 @@ def _helper(name: str) -> types.ModuleType:
     """
     folder = os.path.dirname(__file__)
     try:
-        if (missing := _missing_helpers()) and _daemon_loop() is None:
+        missing = _missing_helpers()
+        if missing and _daemon_loop() is None:
             _fetch_helpers(missing)
-        if missing and (missing := _missing_helpers()):
+            missing = _missing_helpers()
+        if missing:
             raise ImportError(f"{missing[0]} is missing")
         files = [
             (entry.path, entry.stat().st_size, entry.stat().st_mtime_ns)
@@ -520,7 +544,8 @@ def _helper(name: str) -> types.ModuleType:
 
 def _fitting_helper(name: str) -> types.ModuleType:
     """Import a helper that leans on Salt's private parts, if those are as it assumes."""
-    if problems := _helper("salt_contract").problems():
+    problems = _helper("salt_contract").problems()
+    if problems:
         raise CommandExecutionError(
             f"saltutil-wait {__version__} does not fit this Salt: {'; '.join(problems)}. Upgrade "
             "it, or pass wait=False."
@@ -559,7 +584,8 @@ def _publish() -> None:
     for name, function in _rebound(vars(_stock), globals()).items():
         offered[name] = function
         if name == "clear_cache" and not inspect.signature(function).parameters:
-            _clear_cache.__name__, _clear_cache.__doc__ = name, function.__doc__
+            _clear_cache.__name__ = name
+            _clear_cache.__doc__ = function.__doc__
             offered[name] = _clear_cache
         elif name.startswith(("refresh_", "sync_")) or name.endswith("_refresh"):
             try:
