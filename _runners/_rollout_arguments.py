@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import fnmatch
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import salt.utils.args
+import salt.utils.minions
 import yaml  # type: ignore[import-untyped, unused-ignore]
 from salt.exceptions import SaltInvocationError
-
-from ._rollout_expect import conditions
 
 _TARGET_TYPES = (
     "compound",
@@ -28,6 +28,11 @@ _TARGET_TYPES = (
     "range",
 )
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_THEN_OPTION = "saltutil.then_callers"
+_THEN_FORM = (
+    "then must be a function, or a list of them with arguments as for module.run, such as "
+    "[{state.apply: [app, {queue: True}]}, mine.update]"
+)
 
 
 class Batch(NamedTuple):
@@ -35,7 +40,17 @@ class Batch(NamedTuple):
     is_percentage: bool = False
 
     def places(self, minions: int) -> int:
-        return max(int(self.number * minions / 100 if self.is_percentage else self.number), 1)
+        if self.is_percentage:
+            return max(int(self.number * minions / 100), 1)
+        return int(self.number)
+
+
+class Call(NamedTuple):
+    """A function to run on a minion."""
+
+    function: str
+    args: Sequence[object] = ()
+    kwargs: Mapping[str, object] = {}
 
 
 class Settings(NamedTuple):
@@ -45,20 +60,25 @@ class Settings(NamedTuple):
     batch: Batch = Batch(50)
     timeout: float = 120
     max_failures: int | None = None
-    commit: str | None = None
-    expect: list[str] | None = None
+    commit: Sequence[str] = ()
+    expect: Sequence[str] = ()
+    then: Sequence[Call] = ()
+    then_timeout: float = 0
     test: bool = False
 
 
 def parse(
-    args: Sequence[object], kwargs: Mapping[str, object], typed: Sequence[object] = ()
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    typed: Sequence[object] = (),
+    nodegroups: Mapping[str, object] | None = None,
 ) -> Settings:
     """Return the settings, or raise SaltInvocationError. *typed* is the raw command line."""
     given = {name: value for name, value in kwargs.items() if not name.startswith("__")}
     if unknown := sorted(given.keys() - Settings._fields):
+        known = ", ".join(Settings._fields)
         raise SaltInvocationError(
-            f"unknown argument {', '.join(unknown)}; the arguments are "
-            + ", ".join(Settings._fields)
+            f"unknown argument {', '.join(unknown)}; the arguments are {known}"
         )
     if len(args) + ("target" in given) > 1:
         raise SaltInvocationError(
@@ -70,20 +90,53 @@ def parse(
     given.update(_as_typed(given, typed))
     # None means "not given", so that a template can pass on a value that it may not have.
     given = {name: value for name, value in given.items() if value is not None}
-    tgt_type = _text(given.get("tgt_type", "compound"))
-    if tgt_type not in _TARGET_TYPES:
-        raise SaltInvocationError(f"tgt_type must be one of {', '.join(_TARGET_TYPES)}")
-    return Settings(
-        target=_target(given.get("target", ""), tgt_type),
-        tgt_type=tgt_type,
-        saltenv=",".join(_names("saltenv", given["saltenv"])) if "saltenv" in given else None,
-        batch=_batch(given.get("batch", 50)),
-        timeout=_timeout(given.get("timeout", 120)),
-        max_failures=_max_failures(given["max_failures"]) if "max_failures" in given else None,
-        commit=_commit(given["commit"]) if "commit" in given else None,
-        expect=conditions(given["expect"]) if "expect" in given else None,
-        test=_test(given.get("test", False)),
-    )
+
+    tgt_type = _tgt_type(given.pop("tgt_type", "compound"))
+    target = _target(given.pop("target", ""), tgt_type)
+    readers: dict[str, Any] = {
+        "saltenv": lambda value: ",".join(_names("saltenv", value)),
+        "batch": _batch,
+        "timeout": lambda value: _seconds("timeout", value),
+        "max_failures": _max_failures,
+        "commit": _commits,
+        "expect": lambda value: _expect(value, nodegroups or {}),
+        "then": _then,
+        "then_timeout": lambda value: _seconds("then_timeout", value),
+        "test": _test,
+    }
+    checked = {name: readers[name](value) for name, value in given.items()}
+    return Settings(target, tgt_type, **checked)
+
+
+def authorize_then(opts: Mapping[str, Any], caller: str) -> None:
+    """Refuse ``then`` to a caller whom it would give more than Salt does.
+
+    Under salt-run, jobs go out with the key of whoever started it, so Salt applies that user's
+    own permissions. Anywhere else they go out with the master's key, whoever asked. The name
+    alone would not tell the two apart: Salt runs a minion's ``peer_run`` as the master's user.
+    """
+    if opts.get("__cli") == "salt-run":
+        return
+    allowed = opts.get(_THEN_OPTION) or (opts.get("saltutil") or {}).get("then_callers") or []
+    if not any(fnmatch.fnmatchcase(caller, name) for name in _names(_THEN_OPTION, allowed, 0)):
+        raise SaltInvocationError(
+            f"then would let '{caller}' run any function on any minion with the master's key. Use "
+            f"salt-run on the master, or list '{caller}' in the master option {_THEN_OPTION}"
+        )
+
+
+def expand_nodegroups(compound: str, nodegroups: Mapping[str, object]) -> str:
+    """Spell out each ``N@`` of a compound match. Only the master knows its nodegroups."""
+    words = []
+    for word in compound.split():
+        if not word.startswith("N@"):
+            words.append(word)
+            continue
+        members = salt.utils.minions.nodegroup_comp(word[2:], nodegroups, first_call=False)
+        if not members:
+            raise SaltInvocationError(f"the master has no nodegroup '{word[2:]}'")
+        words += members
+    return " ".join(words)
 
 
 def _as_typed(given: Mapping[str, object], typed: Sequence[object]) -> dict[str, object]:
@@ -92,7 +145,10 @@ def _as_typed(given: Mapping[str, object], typed: Sequence[object]) -> dict[str,
     for word in typed:
         if isinstance(word, str):
             name, text = salt.utils.args.parse_kwarg(word)
-            texts[name or "target"] = text if name else word
+            if name:
+                texts[name] = text
+            else:
+                texts["target"] = word
     return {
         name: yaml.load(texts[name], yaml.BaseLoader)  # This loader leaves every scalar as text.
         for name in ("target", "saltenv", "commit")
@@ -104,18 +160,30 @@ def _text(value: object) -> str:
     return str(value).strip().strip("'\"")
 
 
+def _listed(value: object) -> list[object]:
+    if isinstance(value, (list, tuple)):
+        return list(value)
+    return [value]
+
+
 def _is_name(value: object) -> bool:
     # A float or a boolean no longer shows how it was written, but a whole number does.
     return type(value) is int or (isinstance(value, str) and bool(value.strip()))
 
 
-def _names(argument: str, value: object) -> list[str]:
-    names = value.split(",") if isinstance(value, str) else value
-    listed = names if isinstance(names, (list, tuple)) else [names]
-    listed = [name for name in listed if name != ""]
-    if not listed or not all(map(_is_name, listed)):
+def _names(argument: str, value: object, at_least: int = 1) -> list[str]:
+    if isinstance(value, str):
+        value = value.split(",")
+    names = [name for name in _listed(value) if name != ""]
+    if len(names) < at_least or not all(map(_is_name, names)):
         raise SaltInvocationError(f"{argument} must be a name or a list of names, as text")
-    return [str(name).strip() for name in listed]
+    return [str(name).strip() for name in names]
+
+
+def _tgt_type(value: object) -> str:
+    if _text(value) not in _TARGET_TYPES:
+        raise SaltInvocationError(f"tgt_type must be one of {', '.join(_TARGET_TYPES)}")
+    return _text(value)
 
 
 def _target(value: object, tgt_type: str) -> str | list[str]:
@@ -137,13 +205,13 @@ def _batch(value: object) -> Batch:
     raise SaltInvocationError("batch must be a whole number above 0, or a percentage such as 10%")
 
 
-def _timeout(value: object) -> float:
+def _seconds(argument: str, value: object) -> float:
     try:
         seconds = float(_text(value))
     except ValueError:
         seconds = math.nan
     if not 0 <= seconds < math.inf:
-        raise SaltInvocationError("timeout must be a number of seconds, or 0 for no limit")
+        raise SaltInvocationError(f"{argument} must be a number of seconds, or 0 for no limit")
     return seconds
 
 
@@ -155,11 +223,69 @@ def _max_failures(value: object) -> int:
     return int(_text(value))
 
 
-def _commit(value: object) -> str:
-    text = _text(value).lower()
-    if not re.fullmatch(r"[0-9a-f]{7,64}", text):
-        raise SaltInvocationError("commit must be a git commit hash, of at least 7 characters")
-    return text
+def _commits(value: object) -> list[str]:
+    if isinstance(value, str):
+        value = value.split(",")
+    commits = [_text(each).lower() for each in _listed(value)]
+    if not commits or not all(re.fullmatch(r"[0-9a-f]{7,64}", each) for each in commits):
+        raise SaltInvocationError(
+            "commit must be a git commit hash, of at least 7 characters, or a list of them"
+        )
+    return commits
+
+
+def _expect(value: object, nodegroups: Mapping[str, object]) -> list[str]:
+    given = _listed(value)
+    texts = [each.strip() for each in given if isinstance(each, str) and each.strip()]
+    if not texts or len(texts) != len(given):
+        raise SaltInvocationError("expect must be a condition, or a list of conditions, as text")
+    conditions = []
+    for text in texts:
+        condition = expand_nodegroups(text, nodegroups)
+        if "@" in text and "@" not in condition:
+            # The nodegroup has only globs, and a minion takes those for a mistyped module name.
+            condition = f"E@.* and ( {condition} )"
+        conditions.append(condition)
+    return conditions
+
+
+def _then(value: object) -> list[Call]:
+    calls = []
+    for item in _listed(value):
+        if isinstance(item, str):
+            calls.append(_call(item, None))
+        elif isinstance(item, Mapping) and item:
+            calls += [_call(function, arguments) for function, arguments in item.items()]
+        else:
+            raise SaltInvocationError(_THEN_FORM)
+    if not calls:
+        raise SaltInvocationError(_THEN_FORM)
+    return calls
+
+
+def _call(name: object, arguments: object) -> Call:
+    """Read one function of ``then``. No error quotes an argument, which may be a pillar value."""
+    function = _text(name)
+    if not re.fullmatch(r"[\w-]+\.\w+", function):
+        raise SaltInvocationError(_THEN_FORM)
+    if arguments is None:
+        return Call(function)
+    if not isinstance(arguments, (list, tuple)):
+        raise SaltInvocationError(f"{_THEN_FORM}; the arguments of {function} are not a list")
+    args = []
+    kwargs: dict[str, object] = {}
+    for argument in arguments:
+        if isinstance(argument, Mapping):
+            kwargs.update({str(key): value for key, value in argument.items()})
+        elif isinstance(argument, str) and salt.utils.args.parse_kwarg(argument)[0]:
+            # module.run would pass it as text, but a minion splits it. Neither may be meant.
+            raise SaltInvocationError(
+                f"then: an argument of {function} has the form name=value. Write a keyword as "
+                "{name: value}, and give text of that form under its own keyword"
+            )
+        else:
+            args.append(argument)
+    return Call(function, args, kwargs)
 
 
 def _test(value: object) -> bool:

@@ -1,20 +1,64 @@
-"""Take each minion through its plan, inside the window. All I/O is behind ``Bus``."""
+"""Find the minions, and take each through its plan.
+
+The rules:
+
+* A minion takes a place only after it has answered the roll call. One that is down therefore
+  holds up nobody, and does not count as a failure of the change.
+* At most ``batch`` minions work at a time, and each one that ends frees its place at once. A
+  percentage is of those that have answered.
+* A minion that fails or falls silent in its place counts towards ``max_failures``.
+* Once the window is closed, no minion starts. Those in their places may finish.
+
+``Window`` keeps those rules, ``Fleet`` runs the jobs, and ``Bus`` does all of the I/O.
+"""
 
 from __future__ import annotations
 
 import heapq
-import math
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+import itertools
+import logging
+import queue
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from salt.exceptions import SaltClientError
+import salt.client
+import salt.utils.args
+import salt.utils.event
+from salt.exceptions import SaltClientError, SaltException
 
-from ._rollout_arguments import Settings
-from ._rollout_plan import Job, Plan, Reply, Served, plan
-from ._rollout_window import Outcome, Window
+from ._rollout_arguments import Batch, Call, Settings
+from ._rollout_plan import Job, Outcome, Plan, Reply, Steps
+
+log = logging.getLogger(__name__)
 
 # The longest that a request to stop goes unnoticed.
 _TICK = 0.2
+_CONNECT_SECONDS = 10
+# A publish queues behind the pillar compiles of the minions that are already working.
+_PUBLISH_SECONDS = 60
+_NO_MASTER = "cannot reach the master's event bus; is the master running, and as this user?"
+
+
+class RollCall(NamedTuple):
+    """A job that changes nothing, and that the minions of the target answer."""
+
+    target: str | list[str]
+    tgt_type: str
+    call: Call
+    expected: Collection[str]  # The master only guesses. The minions decide whether they match.
+
+
+class Waits(NamedTuple):
+    """Seconds to allow."""
+
+    roll_call: float  # For the next answer to the roll call.
+    answer: float  # For a return that is due, or for word that a job is still running.
+    first_check: float  # Before asking whether a job is still running.
+    syndics: float = 0  # For minions that the master cannot list.
 
 
 class Return(NamedTuple):
@@ -24,88 +68,119 @@ class Return(NamedTuple):
     value: object
 
 
-class Missing(NamedTuple):
-    """A name in a job's target that the master has no key for. It may be behind a syndic."""
+class Forwarded(NamedTuple):
+    """A syndic has passed a job on, and expects these minions to answer."""
 
     jid: str
-    minion: str
+    syndic: str
+    minions: Sequence[str]
 
 
-class Published(NamedTuple):
-    jid: str
-    minions: list[str]
+class Window:
+    """Which minion starts when."""
 
+    def __init__(self, batch: Batch, max_failures: int | None) -> None:
+        self.absent: set[str] = set()
+        self.working: set[str] = set()
+        self.outcomes: dict[str, Outcome] = {}
+        self.closed_because: str | None = None
+        self._answered: set[str] = set()
+        self._ready: list[str] = []
+        self._batch = batch
+        self._max_failures = max_failures
+        self._failures = 0
 
-class Bus(Protocol):
-    def now(self) -> float: ...
+    @property
+    def total(self) -> int:
+        return len(self.absent) + len(self._answered)
 
-    def publish(
-        self, target: str | list[str], tgt_type: str, function: str, arguments: dict[str, object]
-    ) -> Published:
-        """Publish a job, or raise SaltClientError."""
+    def expect(self, minions: Collection[str]) -> None:
+        self.absent.update(set(minions) - self._answered)
 
-    def receive(self, seconds: float) -> list[Return | Missing]:
-        """Return all that has arrived, after waiting up to *seconds* for the first."""
+    def arrive(self, minion: str) -> None:
+        """Queue a minion that has answered the roll call, even one that was not expected."""
+        if minion not in self._answered:
+            self._answered.add(minion)
+            self.absent.discard(minion)
+            heapq.heappush(self._ready, minion)
 
+    def admit(self) -> list[str]:
+        """Fill the free places in the order of the ids, and return the minions that got one."""
+        admitted = []
+        places = self._batch.places(len(self._answered))
+        while self._ready and len(self.working) < places and not self.closed_because:
+            minion = heapq.heappop(self._ready)
+            self.working.add(minion)
+            admitted.append(minion)
+        return admitted
 
-class Patience(NamedTuple):
-    """Seconds of silence to allow. ``unexpected`` is for minions that the master cannot list."""
+    def end(self, minion: str, outcome: Outcome) -> None:
+        self.outcomes[minion] = outcome
+        if minion not in self.working:
+            return
+        self.working.remove(minion)
+        if outcome.status in ("failed", "no_answer"):
+            self._failures += 1
+        if self._failures == self._max_failures:
+            self.close(f"max_failures={self._max_failures} was reached")
 
-    roll_call: float
-    after_timeout: float
-    unexpected: float = 0
+    def close(self, reason: str) -> None:
+        self.closed_because = self.closed_because or reason
 
-
-class _Working(NamedTuple):
-    plan: Plan
-    deadline: float
-
-
-class _Awaited(NamedTuple):
-    minions: set[str]
-    published: float
-    timeout: float
+    def final_outcomes(self) -> dict[str, Outcome]:
+        """Give every minion an outcome. Those without one so far were not tried."""
+        known = sorted(self.absent | self._answered)
+        return {name: self.outcomes.get(name, Outcome("not_tried")) for name in known}
 
 
 class Fleet:
-    """One rollout's minions. Making it publishes the roll call, which changes nothing."""
+    """One rollout's minions. Making it publishes the roll call."""
 
     def __init__(
         self,
         settings: Settings,
         bus: Bus,
-        patience: Patience,
+        waits: Waits,
+        roll_call: RollCall,
         on_end: Callable[[str, Outcome, Window], None],
     ) -> None:
-        self._settings, self._bus, self._patience, self._on_end = settings, bus, patience, on_end
-        # The minions decide whether they match: the master only guesses, from cached data.
-        self._roll_call, expected = bus.publish(settings.target, settings.tgt_type, "test.ping", {})
-        self._called = self._last_arrival = bus.now()
-        self.window = Window(expected, settings.batch.places(len(expected)), settings.max_failures)
-        self._working: dict[str, _Working] = {}
+        self.window = Window(settings.batch, settings.max_failures)
+        self.plans: dict[str, Plan] = {}
+        self.syndics: set[str] = set()  # Those that have passed the roll call on.
+        self.behind_syndics: set[str] = set()
+        self._bus = bus
+        self._waits = waits
+        self._on_end = on_end
+        self._steps: dict[str, Steps[Outcome]] = {}
         self._due: list[tuple[str, Job]] = []
-        self._awaited: dict[str, _Awaited] = {}
-        self._expiries: list[tuple[float, str]] = []
+        self._awaited: dict[str, set[str]] = {}  # By jid, the minions that have not returned.
+        # By the jid of a check, the minions that have not yet said that their job is running.
+        self._unconfirmed: dict[str, set[str]] = {}
+        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._timer_numbers = itertools.count()
 
-    def run(self, served: Served, interrupted: Callable[[], bool]) -> None:
+        self.window.expect(roll_call.expected)
+        self._roll_call = bus.publish(roll_call.target, roll_call.tgt_type, roll_call.call)
+        self._called = bus.now()
+        self._last_arrival = self._called
+
+    def run(self, start: Callable[[str], Plan], interrupted: Callable[[], bool]) -> None:
         """Return once no minion is working and no more will start, or when interrupted."""
         wait = 0.0
         while True:
             # Read the clock first, so that nothing expires whose return is already here.
             now = self._bus.now()
-            for each in self._bus.receive(wait):
-                if isinstance(each, Return):
-                    self._take(each)
-                elif each.jid == self._roll_call:
-                    self.window.expect(each.minion)
-            self._expire(now)
+            for heard in self._bus.receive(wait):
+                self._take(heard)
+            while self._timers and self._timers[0][0] <= now:
+                heapq.heappop(self._timers)[-1]()
             if interrupted():
                 return
             for minion in self.window.admit():
-                deadline = self._bus.now() + (self._settings.timeout or math.inf)
-                self._working[minion] = _Working(plan(self._settings, served), deadline)
-                self._due.append((minion, next(self._working[minion].plan)))
-            if not self._working and not self._awaits_roll_call(now):
+                self.plans[minion] = start(minion)
+                self._steps[minion] = self.plans[minion].steps()
+                self._advance(minion, None)
+            if not self.window.working and not self._awaits_roll_call(now):
                 break
             self._publish_due()
             wait = _TICK
@@ -117,86 +192,235 @@ class Fleet:
     def abandon(self, reason: str) -> None:
         """Start no more minions, and record those that are still working as unfinished."""
         self.window.close(reason)
-        jids = {minion: jid for jid, job in self._awaited.items() for minion in job.minions}
+        causes = dict.fromkeys(self.window.working, "it needs another job")
+        for jid, minions in self._awaited.items():
+            causes.update(dict.fromkeys(minions, f"job {jid} goes on"))
         for minion in sorted(self.window.working):
-            cause = f"job {jids[minion]} goes on" if minion in jids else "it needs another job"
-            self._end(minion, Outcome("unfinished", cause))
+            self._end(minion, Outcome("unfinished", causes[minion]))
 
     def _roll_call_is_over(self, now: float) -> bool:
-        return now >= self._last_arrival + self._patience.roll_call
+        return now >= self._last_arrival + self._waits.roll_call
 
     def _awaits_roll_call(self, now: float) -> bool:
         if self.window.closed_because:
             return False
-        if now < self._called + self._patience.unexpected:
+        if now < self._called + self._waits.syndics:
             return True
         return bool(self.window.absent) and not self._roll_call_is_over(now)
 
-    def _take(self, returned: Return) -> None:
-        jid, minion = returned.jid, returned.minion
-        if jid == self._roll_call:
-            self._last_arrival = self._bus.now()
-            self.window.arrive(minion)
+    def _take(self, heard: Return | Forwarded) -> None:
+        if heard.jid == self._roll_call:
+            self._take_roll_call(heard)
+        elif isinstance(heard, Forwarded):
             return
-        job = self._awaited.get(jid)
-        if job is None or minion not in job.minions:
-            return
-        job.minions.remove(minion)
-        if not job.minions:
-            del self._awaited[jid]
-        used_its_time = 0 < job.timeout <= self._bus.now() - job.published
+        elif heard.jid in self._unconfirmed:
+            if heard.ok and heard.value:
+                self._unconfirmed[heard.jid].discard(heard.minion)
+        else:
+            self._reply(heard.minion, Reply(heard.jid, heard.ok, heard.value))
+
+    def _take_roll_call(self, heard: Return | Forwarded) -> None:
+        self._last_arrival = self._bus.now()
+        if isinstance(heard, Forwarded):
+            # A syndic has a key like a minion's, but runs no job itself.
+            self.window.absent.discard(heard.syndic)
+            self.window.expect(heard.minions)
+            self.syndics.add(heard.syndic)
+            self.behind_syndics.update(heard.minions)
+        elif heard.value is False:  # It was asked whether it matches.
+            self.window.absent.discard(heard.minion)
+        else:
+            self.window.arrive(heard.minion)
+
+    def _reply(self, minion: str, reply: Reply) -> None:
+        """Pass a reply on, if the minion still owes one to that job."""
+        awaited = self._awaited.get(reply.jid, set())
+        if minion in awaited:
+            awaited.remove(minion)
+            if not awaited:
+                del self._awaited[reply.jid]
+            self._advance(minion, reply)
+
+    def _advance(self, minion: str, reply: Reply | None) -> None:
+        steps = self._steps[minion]
         try:
-            following = self._working[minion].plan.send(
-                Reply(returned.ok, returned.value, used_its_time)
-            )
+            job = next(steps) if reply is None else steps.send(reply)
         except StopIteration as finished:
             self._end(minion, finished.value)
             return
-        if self._bus.now() < self._working[minion].deadline:
-            self._due.append((minion, following))
+        if job.pause:
+            self._after(job.pause, lambda: self._due.append((minion, job)))
         else:
-            cause = f"timed out after {self._settings.timeout:g} s, with another job still to run"
-            self._end(minion, Outcome("failed", cause))
+            self._due.append((minion, job))
 
-    def _expire(self, now: float) -> None:
-        while self._expiries and self._expiries[0][0] <= now:
-            _, jid = heapq.heappop(self._expiries)
-            if job := self._awaited.pop(jid, None):
-                cause = f"job {jid} did not return in {now - job.published:.0f} s"
-                for minion in sorted(job.minions):
-                    self._end(minion, Outcome("no_answer", cause))
+    def _after(self, seconds: float, action: Callable[[], None]) -> None:
+        timer = self._bus.now() + seconds, next(self._timer_numbers), action
+        heapq.heappush(self._timers, timer)
 
     def _publish_due(self) -> None:
         """Publish each distinct job once, because every publish goes to every minion."""
-        due, self._due = self._due, []
-        groups: dict[tuple[str, float], tuple[Job, list[str]]] = {}
-        now, limit = self._bus.now(), self._settings.timeout
-        for minion, job in due:
-            left = self._working[minion].deadline - now
-            seconds = min(max(math.ceil(left), 1), limit) if limit else 0
-            groups.setdefault((repr(job), seconds), (job, []))[1].append(minion)
-        for (_, seconds), (job, minions) in groups.items():
-            self._publish(job, minions, seconds * (job.share or 1))
+        groups: dict[str, tuple[Job, list[str]]] = {}
+        for minion, job in self._due:
+            groups.setdefault(repr(job), (job, []))[1].append(minion)
+        self._due.clear()
+        for job, minions in groups.values():
+            self._publish(job, minions)
 
-    def _publish(self, job: Job, minions: list[str], timeout: float) -> None:
-        arguments = {**job.arguments, **({"timeout": timeout} if job.share else {})}
-        started = self._bus.now()
+    def _publish(self, job: Job, minions: list[str]) -> None:
         try:
-            jid, _ = self._bus.publish(minions, "list", job.function, arguments)
-            cause = "" if jid else "the master no longer has its key"
+            jid = self._bus.publish(minions, "list", job.call)
+            cause = "the master no longer has its key"
         except SaltClientError as exc:
             self.window.close("a job could not be published")
+            jid = None
             cause = f"its job could not be published: {exc}"
-        if cause:
+        if not jid:
             for minion in minions:
                 self._end(minion, Outcome("failed", cause))
             return
-        self._awaited[jid] = _Awaited(set(minions), started, timeout)
-        if timeout:
-            expiry = self._bus.now() + timeout + self._patience.after_timeout
-            heapq.heappush(self._expiries, (expiry, jid))
+        self._awaited[jid] = set(minions)
+        if job.seconds:
+            # A sync stops itself in time, and its own error says more than we can.
+            limit = job.seconds + (self._waits.answer if job.is_sync else 0)
+            silence = f"job {jid} did not return in {limit:g} s"
+            self._after(limit, lambda: self._give_up(jid, minions, silence))
+        if not (job.seconds and job.is_sync):
+            self._after(self._waits.first_check, lambda: self._check(jid))
+
+    def _check(self, jid: str) -> None:
+        """Ask whether a job is still running, for as long as it is, as the salt command does."""
+        minions = sorted(self._awaited.get(jid, ()))
+        if not minions:
+            return
+        check = self._bus.publish(minions, "list", Call("saltutil.find_job", [jid]))
+        unconfirmed = set(minions)
+        self._unconfirmed[check] = unconfirmed
+
+        def judge() -> None:
+            self._unconfirmed.pop(check, None)
+            self._give_up(jid, unconfirmed, f"job {jid} did not return, and is not seen to run")
+            self._check(jid)
+
+        self._after(self._waits.answer, judge)
+
+    def _give_up(self, jid: str, minions: Collection[str], silence: str) -> None:
+        for minion in sorted(minions):
+            self._reply(minion, Reply(jid, ok=False, silence=silence))
 
     def _end(self, minion: str, outcome: Outcome) -> None:
-        self._working.pop(minion, None)
+        self._steps.pop(minion, None)
         self.window.end(minion, outcome)
         self._on_end(minion, outcome, self.window)
+
+
+class Bus:
+    """Publishes with Salt's client, and hears returns from its making until ``close``.
+
+    A thread does the reading, with no time limit, because Salt 3007 reconnects after each read
+    that times out and loses the events in between.
+    """
+
+    def __init__(self, opts: dict[str, Any]) -> None:
+        self._opts = opts
+        self._check_master()
+        # Not a SimpleQueue: on Python 3.10, its get can block for ever when the timeout is short.
+        self._heard: queue.Queue[Return | Forwarded | Exception] = queue.Queue()
+        self._functions: set[str] = set()
+        self._tag = f"saltutil-wait/rollout/{uuid.uuid4().hex}"
+        self._listening = threading.Event()
+        self._closing = threading.Event()
+        self._reader = threading.Thread(target=self._read, name=self._tag, daemon=True)
+        self._reader.start()
+        if not self._listening.wait(_CONNECT_SECONDS):
+            self._closing.set()
+            raise SaltClientError(_NO_MASTER)
+        self.receive(0)  # This raises the reader's error, if it could not connect.
+        self._events = salt.utils.event.get_master_event(opts, opts["sock_dir"], listen=False)
+        self._client = salt.client.LocalClient(mopts=opts, listen=False)
+
+    def close(self) -> None:
+        self._closing.set()
+        self.fire(self._tag, {})  # Any event wakes the reader.
+        self._reader.join(1)
+        self._client.destroy()
+        self._events.destroy()
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def fire(self, tag: str, data: dict[str, object]) -> None:
+        """Fire an event. A master that cannot take it must not cost the caller the result."""
+        try:
+            self._events.fire_event(data, tag)
+        except Exception as exc:
+            log.warning("Could not fire %s: %s: %s", tag, type(exc).__name__, exc)
+
+    def publish(self, target: str | list[str], tgt_type: str, call: Call) -> str:
+        """Return the job's id, which is empty if no minion matches, or raise SaltClientError."""
+        self._check_master()
+        self._functions.add(call.function)
+        words = salt.utils.args.condition_input(list(call.args), dict(call.kwargs))
+        try:
+            # Not run_job, which prints to standard output when nothing matches.
+            answer = self._client.pub(
+                target, call.function, words, tgt_type, timeout=_PUBLISH_SECONDS
+            )
+        except SaltException as exc:
+            raise SaltClientError(str(exc) or "the master is not running") from exc
+        if not answer or answer["jid"] == "0":
+            raise SaltClientError("the master refused the job; see its log")
+        return str(answer["jid"] or "")
+
+    def receive(self, seconds: float) -> list[Return | Forwarded]:
+        """Return all that has arrived, after waiting up to *seconds* for the first."""
+        heard: list[Return | Forwarded] = []
+        while True:
+            try:
+                item = self._heard.get(timeout=0 if heard else seconds)
+            except queue.Empty:
+                return heard
+            if not isinstance(item, Exception):
+                heard.append(item)
+            elif heard:
+                self._heard.put(item)  # For the next call: what came before it still counts.
+                return heard
+            else:
+                raise SaltClientError(f"{_NO_MASTER} ({type(item).__name__}: {item})") from item
+
+    def _check_master(self) -> None:
+        """Fail at once if the master is down. Salt's client would keep trying for minutes."""
+        host = self._opts["interface"]
+        port = int(self._opts["ret_port"])
+        try:
+            socket.create_connection((host.strip("[]"), port), _CONNECT_SECONDS).close()
+        except OSError as exc:
+            raise SaltClientError(f"the master is not running on {host}:{port}: {exc}") from exc
+
+    def _read(self) -> None:
+        opts = self._opts
+        try:
+            with salt.utils.event.get_master_event(opts, opts["sock_dir"], listen=False) as events:
+                if not events.connect_pub(timeout=_CONNECT_SECONDS):
+                    raise ConnectionError("no connection")
+                self._listening.set()
+                while not self._closing.is_set():
+                    event = events.get_event(wait=0, full=True)
+                    if event is None:
+                        raise ConnectionError("the connection was closed")
+                    self._keep(event["tag"], event["data"])
+        except Exception as exc:
+            self._heard.put(exc)
+            self._listening.set()
+
+    def _keep(self, tag: str, data: object) -> None:
+        if not isinstance(data, Mapping) or str(data.get("fun")) not in self._functions:
+            return
+        jid = str(data.get("jid"))
+        minion = str(data.get("id"))
+        if tag == f"salt/job/{jid}/ret/{minion}":
+            ok = data.get("retcode") == 0 and data.get("success", True) is True
+            self._heard.put(Return(jid, minion, ok, data.get("return")))
+        elif tag.startswith("syndic/") and tag.endswith(f"/salt/job/{jid}/new"):
+            # Each syndic on the way up puts its own name in front, so the last is the sender.
+            syndic = tag.removesuffix(f"/salt/job/{jid}/new").rpartition("/")[2]
+            self._heard.put(Forwarded(jid, syndic, [str(name) for name in data["minions"]]))

@@ -6,182 +6,447 @@ Most minions need one waiting ``sync_all``. More jobs follow only on evidence th
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Generator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Mapping
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
-from ._rollout_arguments import Settings
-from ._rollout_window import Outcome
+from ._rollout_arguments import Call, Settings
 
 # A move to another environment can bring a grain that causes another move, but not for ever.
 _MAX_SYNCS = 5
-# Only at the start of a cause. Further on, these are the words of a user's module or ext_pillar.
-_REJECTED = re.compile(
-    r"The following keyword arguments are not valid|Passed invalid arguments .* unexpected keyword"
-)
-# A sync that fails in these ways has refreshed the pillar or synced base, so the next can succeed.
-_SELF_MENDING = ("modules that look stale were kept", "the top file failed to render")
+_UNSETTLED = f"its modules still changed after {_MAX_SYNCS} syncs; its top file does not settle"
+_LONGEST_PAUSE = 4
+_STATES_IN_A_CAUSE = 5
+
+Status = Literal["live", "pending", "failed", "no_answer", "unfinished", "not_tried"]
 
 
-class Served(NamedTuple):
+class Outcome(NamedTuple):
+    status: Status
+    cause: str = ""
+    report: Mapping[str, object] | None = None
+
+
+class Job(NamedTuple):
+    call: Call
+    seconds: float  # How long it may run. With 0, for as long as the minion says that it does.
+    is_sync: bool = True  # A sync ends itself when its time is up. A function of ``then`` does not.
+    pause: float = 0  # Seconds to wait before it is published.
+
+
+class Reply(NamedTuple):
+    jid: str
+    ok: bool
+    value: object = None
+    silence: str | None = None  # Why there is no return, if there is none.
+
+
+class Use(NamedTuple):
+    """The environments that a minion takes its code and its pillar from."""
+
+    saltenvs: tuple[str, ...]
+    pillarenv: str | None = None  # None takes every pillar environment.
+    own_saltenv: str | None = None  # The minion's option. An __env__ remote falls back on it.
+
+
+class Served(Protocol):
     """What the master's file server holds."""
 
     environments: list[str]
     override_in: str | None
 
+    def digests_for_a_job(self) -> dict[str, str]:
+        """Give the digests of the environments that minions are likely to sync."""
 
-class Job(NamedTuple):
-    function: str
-    arguments: Mapping[str, object]
-    # The part of the minion's remaining time that becomes the job's timeout. None passes none.
-    share: float | None = 1
-
-
-class Reply(NamedTuple):
-    ok: bool
-    value: object
-    used_its_time: bool = False
+    def agrees(self, saltenv: str, digest: str) -> bool:
+        """Tell whether *digest* names the modules that the master serves in *saltenv*."""
 
 
-Plan = Generator[Job, Reply, Outcome]
+T = TypeVar("T")
+Steps = Generator[Job, Reply, T]
+Answer = Mapping[str, object]  # The details of a sync, or what is pending.
 
 
-def plan(settings: Settings, served: Served) -> Plan:
-    chosen = _given(saltenv=settings.saltenv, expect=settings.expect)
-    return _dry_run(chosen) if settings.test else _go_live(chosen, settings, served)
+class _Ended(Exception):
+    """The minion cannot go on."""
+
+    def __init__(self, cause: str, status: Status = "failed") -> None:
+        self.outcome = Outcome(status, cause)
 
 
-def _dry_run(chosen: Mapping[str, object]) -> Plan:
-    # From the master's pillar cache, a change that the real rollout brings would look like none.
-    reply = yield Job("saltutil.pending", {"kwarg": {"clean_pillar_cache": True}, **chosen})
-    if not reply.ok and "'saltutil.pending' is not available" in _cause(reply):
-        return Outcome(
-            "failed", "it has no saltutil.pending: its saltutil-wait is missing or too old"
-        )
-    if not reply.ok or not isinstance(reply.value, Mapping):
-        return Outcome("failed", _cause(reply))
-    if unmet := _names(reply.value, "unmet"):
-        return Outcome("failed", f"expect would be unmet: {'; '.join(unmet)}")
-    pending = {kind: _names(reply.value, kind) for kind in ("pillar", "grains", "modules")}
-    return Outcome("pending", report=pending)
+class Plan:
+    """One minion's way through a rollout. Its attributes say what is known so far."""
 
+    def __init__(self, settings: Settings, served: Served, now: Callable[[], float]) -> None:
+        self.use: Use | None = None
+        self.compared = False  # Whether the minion has shown which modules it synced.
+        self.masters: list[str] = []  # Those that gave it a pillar.
+        self.then: list[dict[str, object]] = [
+            {"function": call.function, "passed": None} for call in settings.then
+        ]
+        self._settings = settings
+        self._served = served
+        self._now = now
+        self._deadline = now() + (settings.timeout or math.inf)
+        self._changes = _Changes()
+        self._parameters: list[str] = []  # Those of the minion's sync_all, once it has been asked.
 
-def _go_live(chosen: Mapping[str, object], settings: Settings, served: Served) -> Plan:
-    waiting = {"wait": True, "details": True, "clean_pillar_cache": True, **chosen}
-    # A sync chooses its environments by the pillar and grains that it is about to replace.
-    may_move = settings.saltenv is None and len(served.environments) > 1
-    # A condition that only the new environment meets would otherwise use up all of the time.
-    share = 0.5 if may_move and settings.expect else 1
-    changes, deliveries = _Changes(), _deliveries(settings, served)
-    mended: set[str] = set()
-    syncs = 0
-    while syncs < _MAX_SYNCS:
-        reply = yield Job("saltutil.sync_all", waiting, share)
-        if not reply.ok and _REJECTED.match(_cause(reply)):
-            if not deliveries:
-                return Outcome("failed", _undeliverable(settings, served))
-            reply = yield deliveries.pop(0)
+    def steps(self) -> Steps[Outcome]:
+        try:
+            if self._settings.test:
+                yield from self._dry_run()
+                return Outcome("pending", report=self._changes.report())
+            yield from self._go_live()
+            yield from self._run_then()
+            return Outcome("live", report=self._changes.report())
+        except _Ended as ended:
+            return ended.outcome
+
+    def _dry_run(self) -> Steps[None]:
+        reply = yield from self._timed(self._pending())
+        if not reply.ok and _is_unavailable("saltutil.pending", reply):
+            raise _Ended("it has no saltutil.pending: its saltutil-wait is missing or too old")
+        if not reply.ok and (yield from self._is_older()):
+            reply = yield from self._timed(_for_older(self._pending()))
+        answer = yield from self._until_served(self._pending, reply, lambda answer: None)
+        if unmet := _names(answer, "unmet"):
+            raise _Ended(f"expect would be unmet: {'; '.join(unmet)}")
+        self._changes.add_pending(answer)
+
+    def _go_live(self) -> Steps[None]:
+        reply = yield from self._timed(self._sync())
+        if not reply.ok and (yield from self._is_older()):
+            if not (yield from self._sync_older()):
+                return
+            reply = yield from self._timed(self._sync())
+
+        for _ in range(_MAX_SYNCS):
+            answer = yield from self._until_served(self._sync, reply, self._changes.add_sync)
+            # A sync that changes a file compiles the new pillar first, and follows a move itself.
+            if _has_new_code(answer) or not self._may_have_moved(answer):
+                return
+            if (yield from self._has_its_modules()):
+                return
+            reply = yield from self._timed(self._sync())
+        raise _Ended(_UNSETTLED)
+
+    def _may_have_moved(self, answer: Answer) -> bool:
+        """A sync chooses its environments by the pillar and grains that it is about to replace."""
+        if self._settings.saltenv or len(self._served.environments) < 2:
+            return False
+        return bool(_names(answer["changed"], "pillar") or _names(answer["changed"], "grains"))
+
+    def _has_its_modules(self) -> Steps[bool]:
+        """Sync by the new pillar and grains, and tell whether that found nothing left to do."""
+        # Without a refresh, it costs the master no compile unless a file changes.
+        arguments = {"wait": True, "details": True, "refresh": False, "served": self._digests()}
+        reply = yield from self._timed(Call("saltutil.sync_all", kwargs=arguments))
+        answer = _answer(reply)
+        self._changes.add_sync(answer, refreshed=False)
+        other_code = self._other_code(answer)
+        return not (other_code or _has_new_code(answer))
+
+    def _until_served(
+        self, call: Callable[[], Call], reply: Reply, take: Callable[[Answer], None]
+    ) -> Steps[Answer]:
+        """Repeat *call* until an answer shows this master's code. *take* gets each answer."""
+        pause = 1
+        while True:
+            answer = _answer(reply)
+            take(answer)
+            self._note_masters(answer)
+            saltenvs = self._other_code(answer)
+            if not saltenvs:
+                return answer
+            if self._seconds_left() > pause:
+                reply = yield from self._timed(call(), pause)
+                pause = min(pause * 2, _LONGEST_PAUSE)
+                # A repeat that has only run out of time says nothing new.
+                if reply.ok or self._seconds_left() > 0:
+                    continue
+            raise _Ended(
+                f"it is served other code: after {self._settings.timeout:g} s, its modules of "
+                f"saltenv {', '.join(saltenvs)} still differ from those that this master serves"
+            )
+
+    def _note_masters(self, answer: Answer) -> None:
+        masters = _mapping(answer, "masters")
+        self.masters = [name for name in masters if _is_fresh(masters[name])]
+
+    def _other_code(self, answer: Answer) -> list[str]:
+        """Note where the minion takes its code from, and name the environments that differ."""
+        if "code" not in answer:
+            # An older release does not say, so go by what it was told, or by Salt's default.
+            self.use = Use(tuple((self._settings.saltenv or "base").split(",")))
+            return []
+        code = _mapping(answer, "code")
+        digests = _mapping(code, "digests")
+        self.use = Use(tuple(digests), _name(code, "pillarenv"), _name(code, "saltenv"))
+        self.compared = True
+        return [env for env in digests if not self._served.agrees(env, str(digests[env]))]
+
+    def _is_older(self) -> Steps[bool]:
+        """Tell whether the minion has stock Salt's sync, or one of a release without digests."""
+        if self._seconds_left() <= 0:
+            return False
+        reply = yield from self._ask(Call("sys.argspec", ["saltutil.sync_all"]))
+        self._parameters = _names(_mapping(reply.value, "saltutil.sync_all"), "args")
+        # Only on positive evidence: a stock sync would install what a waiting one has refused.
+        return bool(self._parameters) and "served" not in self._parameters
+
+    def _sync_older(self) -> Steps[bool]:
+        """Take an older minion as far as it can go, and tell whether that has upgraded it."""
+        if "wait" not in self._parameters and not (yield from self._deliver()):
+            return True
+        # 1.0.0 refuses expect, and 2.0.0 spends all of its time on one that only a move can meet.
+        call = _for_older(self._sync(), "expect")
+        for _ in range(_MAX_SYNCS):
+            reply = yield from self._timed(call)
+            if not reply.ok and self._seconds_left() > 0:
+                # Where such a sync fails, it may have cured the cause: a broken pillar, for one.
+                if not (yield from self._is_older()):
+                    return True
+                reply = yield from self._timed(call)
+            answer = _answer(reply)
+            self._changes.add_sync(answer)
+            if _has_new_code(answer) and not (yield from self._is_older()):
+                return True
+            if not self._may_have_moved(answer):
+                break
+        else:
+            raise _Ended(_UNSETTLED)
+        if self._settings.expect:
+            answer = _answer((yield from self._timed(_for_older(self._sync()))))
+            self._changes.add_sync(answer)
+        self._note_masters(answer)
+        self._other_code(answer)
+        return False
+
+    def _deliver(self) -> Steps[bool]:
+        """Bring saltutil-wait to a stock minion, and tell whether it got an older release."""
+        holder = self._served.override_in
+        if holder is None:
+            raise _Ended(
+                "its saltutil.sync_all does not take wait, and the master serves no "
+                "_modules/saltutil.py to give it"
+            )
+        # Stock Salt deletes the modules of every environment that it is not given, so the top file
+        # gets the first try.
+        choices: list[dict[str, object]] = [{}, {"saltenv": holder}]
+        if self._settings.saltenv:
+            choices = [{"saltenv": f"{holder},{self._settings.saltenv}"}]
+        for arguments in choices:
+            reply = yield from self._ask(Call("saltutil.sync_modules", kwargs=arguments))
             if not reply.ok:
-                return Outcome("failed", f"could not deliver saltutil-wait: {_cause(reply)}")
-            changes.add({"synced": reply.value})
-            continue
-        syncs += 1
-        if not reply.ok:
-            faults = {fault for fault in _SELF_MENDING if fault in _cause(reply)} - mended
-            if not faults and not (share < 1 and reply.used_its_time):
-                return Outcome("failed", _cause(reply))
-            mended |= faults
-            share = 1
-            continue
-        if not _is_details(reply.value):
-            return Outcome("failed", _cause(reply))
-        if not changes.add(reply.value) or not may_move:
-            return Outcome("live", report=changes.report())
-        # This reads the top file by the new pillar and grains, and costs the master no compile.
-        reply = yield Job("saltutil.sync_all", {"wait": True, "details": True, "refresh": False})
-        if not reply.ok or not _is_details(reply.value):
-            return Outcome("failed", _cause(reply))
-        if not changes.add(reply.value, refreshed=False):
-            return Outcome("live", report=changes.report())
-    return Outcome(
-        "failed", f"its modules still changed after {syncs} syncs; its top file does not settle"
-    )
-
-
-def _deliveries(settings: Settings, served: Served) -> list[Job]:
-    """List the syncs that may bring the override, in arguments that stock Salt accepts."""
-    if served.override_in is None:
-        return []
-    # Stock Salt deletes the modules of every environment that it is not given, so the top file
-    # gets the first try.
-    choices = [None, served.override_in]
-    if settings.saltenv:
-        choices = [f"{served.override_in},{settings.saltenv}"]
-    return [Job("saltutil.sync_modules", _given(saltenv=each), share=None) for each in choices]
-
-
-def _undeliverable(settings: Settings, served: Served) -> str:
-    needs = "wait and expect" if settings.expect else "wait"
-    if served.override_in is None:
-        why = "the master serves no _modules/saltutil.py to give it"
-    else:
-        why = (
-            f"a sync from saltenv '{served.override_in}' did not change that; check the release "
-            "there, and the minion's extmod_whitelist"
+                raise _Ended(f"could not deliver saltutil-wait: {_cause(reply)}")
+            self._changes.add_names("synced", reply.value)
+            older = yield from self._is_older()
+            if not older or "wait" in self._parameters:
+                return older
+        raise _Ended(
+            f"its saltutil.sync_all does not take wait, and a sync from saltenv '{holder}' did "
+            "not change that; check the release there, and the minion's extmod_whitelist"
         )
-    return f"its saltutil.sync_all does not take {needs}, and {why}"
+
+    def _run_then(self) -> Steps[None]:
+        limit = self._settings.then_timeout
+        deadline = self._now() + (limit or math.inf)
+        for call, record in zip(self._settings.then, self.then, strict=True):
+            left = deadline - self._now()
+            if left <= 0:
+                raise _Ended(f"then_timeout={limit:g} had passed before {call.function} began")
+            reply = yield Job(call, _whole_seconds(left, limit), is_sync=False)
+            states = _count_states(reply.value)
+            failed_states = _names(states, "failed_ids")
+            passed = reply.ok and reply.value is not False and not failed_states
+            record.update(passed=passed, jid=reply.jid)
+            if states:
+                record["states"] = states
+            if reply.silence:
+                raise _Ended(f"{call.function}: {reply.silence}", "no_answer")
+            if not passed:
+                raise _Ended(f"{_then_fault(call, reply, failed_states)}; see job {reply.jid}")
+
+    def _sync(self) -> Call:
+        waiting = {"wait": True, "details": True, "clean_pillar_cache": True}
+        return Call("saltutil.sync_all", kwargs={**waiting, **self._choices()})
+
+    def _pending(self) -> Call:
+        # By the master's pillar cache, a change that the real rollout brings would look like none.
+        fresh = {"kwarg": {"clean_pillar_cache": True}}
+        return Call("saltutil.pending", kwargs={**fresh, **self._choices()})
+
+    def _choices(self) -> dict[str, object]:
+        choices: dict[str, object] = {"served": self._digests()}
+        if self._settings.saltenv:
+            choices["saltenv"] = self._settings.saltenv
+        if self._settings.expect:
+            choices["expect"] = self._settings.expect
+        return choices
+
+    def _digests(self) -> dict[str, str]:
+        return self._served.digests_for_a_job()
+
+    def _seconds_left(self) -> float:
+        return self._deadline - self._now()
+
+    def _timed(self, call: Call, pause: float = 0) -> Steps[Reply]:
+        """Run a function that takes the time that is left as its ``timeout``."""
+        seconds = _whole_seconds(self._seconds_left() - pause, self._settings.timeout)
+        timed = call._replace(kwargs={**call.kwargs, "timeout": seconds})
+        return (yield from self._ask(timed, pause))
+
+    def _ask(self, call: Call, pause: float = 0) -> Steps[Reply]:
+        limit = self._settings.timeout
+        if self._seconds_left() <= 0:
+            raise _Ended(f"timed out after {limit:g} s, with another job still to run")
+        reply = yield Job(call, _whole_seconds(self._seconds_left() - pause, limit), pause=pause)
+        if reply.silence:
+            raise _Ended(reply.silence, "no_answer")
+        return reply
 
 
-def _given(**arguments: object) -> dict[str, object]:
-    """Pass on only what the caller gave, because an older minion refuses ``expect``."""
-    return {name: value for name, value in arguments.items() if value}
+def _whole_seconds(left: float, limit: float) -> float:
+    """Round the time that is left, so that minions which are about as far along share a job."""
+    if not limit:
+        return 0
+    return min(max(math.ceil(left), 1), limit)
 
 
-def _is_details(value: object) -> bool:
-    return isinstance(value, Mapping) and value.keys() >= {"changed", "synced", "removed"}
+def _for_older(call: Call, *refused: str) -> Call:
+    """Leave out the arguments that an older release would refuse."""
+    names = [name for name in call.kwargs if name not in ("served", *refused)]
+    return call._replace(kwargs={name: call.kwargs[name] for name in names})
+
+
+def _has_new_code(answer: Answer) -> bool:
+    return bool(_names(answer, "synced") or _names(answer, "removed"))
+
+
+def _answer(reply: Reply) -> Answer:
+    """Return the ``details`` of a sync, or what is pending. Anything else ends the minion."""
+    if reply.ok and isinstance(reply.value, Mapping):
+        keys = reply.value.keys()
+        if keys >= {"changed", "synced", "removed"} or keys >= {"pillar", "grains", "modules"}:
+            return reply.value
+    raise _Ended(_cause(reply))
 
 
 def _cause(reply: Reply) -> str:
     # Only an error's text is passed on. Data of an unknown shape could hold anything.
     if reply.ok or not isinstance(reply.value, str):
         return f"it returned an unexpected {type(reply.value).__name__}"
-    first = re.sub(r"^ERROR( executing '[\w.]+')?: ", "", reply.value.strip().partition("\n")[0])
+    first_line = reply.value.strip().partition("\n")[0]
+    text = re.sub(r"^ERROR( executing '[\w.]+')?: ", "", first_line)
     # After a render error's first clause comes an exception's own text, which may quote pillar.
-    return re.sub(r"(the pillar failed to render: .*?):( .*)?$", r"\1; see the master's log", first)
+    return re.sub(r"(the pillar failed to render: .*?):( .*)?$", r"\1; see the master's log", text)
 
 
-def _entry(mapping: object, key: str) -> object:
-    return mapping.get(key) if isinstance(mapping, Mapping) else None
+def _is_unavailable(function: str, reply: Reply) -> bool:
+    return str(reply.value).startswith(f"'{function}' is not available")
 
 
-def _names(mapping: object, key: str) -> list[str]:
-    names = _entry(mapping, key)
-    return [str(name) for name in names] if isinstance(names, (list, tuple)) else []
+def _then_fault(call: Call, reply: Reply, failed_states: list[str]) -> str:
+    """Say how a function failed, without a word of its return, which can quote pillar."""
+    if failed_states:
+        shown = ", ".join(failed_states[:_STATES_IN_A_CAUSE])
+        if len(failed_states) > _STATES_IN_A_CAUSE:
+            shown += f" and {len(failed_states) - _STATES_IN_A_CAUSE} more"
+        return f"{call.function} failed in {shown}"
+    if reply.value is False:
+        return f"{call.function} returned False"
+    if _is_unavailable(call.function, reply):
+        return f"{call.function} is not available"
+    return f"{call.function} failed"
+
+
+def _count_states(value: object) -> dict[str, object] | None:
+    """Sum up the return of a state run. None if *value* is anything else."""
+    if not isinstance(value, Mapping) or not value:
+        return None
+    if not all("_|-" in str(tag) and isinstance(value[tag], Mapping) for tag in value):
+        return None
+    in_order = sorted(value, key=lambda tag: value[tag].get("__run_num__", 0))
+    failed = [tag for tag in in_order if value[tag].get("result") is False]
+    ids = [str(value[tag].get("__id__") or tag.split("_|-")[1]) for tag in failed]
+    return {
+        "succeeded": len(value) - len(failed),
+        "changed": sum(bool(state.get("changes")) for state in value.values()),
+        "failed": len(failed),
+        "failed_ids": list(dict.fromkeys(ids)),
+    }
+
+
+def _mapping(outer: object, key: str) -> Mapping[str, object]:
+    if isinstance(outer, Mapping) and isinstance(inner := outer.get(key), Mapping):
+        return inner
+    return {}
+
+
+def _names(outer: object, key: str) -> list[str]:
+    if isinstance(outer, Mapping) and isinstance(outer.get(key), (list, tuple)):
+        return [str(name) for name in outer[key]]
+    return []
+
+
+def _name(outer: Mapping[str, object], key: str) -> str | None:
+    if outer.get(key):
+        return str(outer[key])
+    return None
+
+
+def _is_fresh(master: object) -> bool:
+    return isinstance(master, Mapping) and master.get("outcome") == "fresh"
 
 
 class _Changes:
     """The names of all that changed on one minion, over all of its jobs."""
 
     def __init__(self) -> None:
-        self._names: dict[str, set[str]] = {}
-        self._notes: dict[str, object] = {}
+        self._changed: dict[str, set[str]] = {}
+        self._dropped: dict[str, set[str]] = {"pillar": set(), "grains": set()}
+        self._newly_not_loaded: set[str] = set()
+        self._not_loaded: Mapping[str, object] = {}
+        self._unreachable: list[str] = []
 
-    def add(self, details: object, refreshed: bool = True) -> bool:
-        """Take in one job's ``details``, and tell whether that job changed anything."""
-        found = {kind: _names(_entry(details, "changed"), kind) for kind in ("pillar", "grains")}
-        found |= {kind: _names(details, kind) for kind in ("synced", "removed")}
-        for kind, names in found.items():
-            self._names.setdefault(kind, set()).update(names)
+    def add_names(self, kind: str, names: object) -> None:
+        self._changed.setdefault(kind, set()).update(_names({kind: names}, kind))
+
+    def add_pending(self, answer: Answer) -> None:
+        self._add_data(answer, changed=answer)
+        self.add_names("modules", answer["modules"])
+        self._add_loading(answer)
+
+    def add_sync(self, answer: Answer, refreshed: bool = True) -> None:
+        self._add_data(answer, changed=_mapping(answer, "changed"))
+        self.add_names("synced", answer["synced"])
+        self.add_names("removed", answer["removed"])
+        self._newly_not_loaded.update(_names(answer, "newly_not_loaded"))
         if refreshed:
-            masters = _entry(details, "masters")
-            unreachable = [
-                name
-                for name, answer in (masters.items() if isinstance(masters, Mapping) else ())
-                if _entry(answer, "outcome") != "fresh"
-            ]
-            self._notes = {"not_loaded": _entry(details, "not_loaded"), "unreachable": unreachable}
-        return any(found.values())
+            self._add_loading(answer)
+            masters = _mapping(answer, "masters")
+            self._unreachable = [name for name in masters if not _is_fresh(masters[name])]
 
     def report(self) -> dict[str, object]:
-        names = {kind: sorted(names) for kind, names in self._names.items()}
-        return {**names, **{key: note for key, note in self._notes.items() if note}}
+        report: dict[str, object] = {kind: sorted(names) for kind, names in self._changed.items()}
+        notes = {
+            "not_loaded": self._not_loaded,
+            "newly_not_loaded": sorted(self._newly_not_loaded.intersection(self._not_loaded)),
+            "unreachable": self._unreachable,
+        }
+        report.update({key: note for key, note in notes.items() if note})
+        if any(self._dropped.values()):
+            report["dropped"] = {kind: sorted(keys) for kind, keys in self._dropped.items()}
+        return report
+
+    def _add_data(self, answer: Answer, changed: Mapping[str, object]) -> None:
+        for kind, dropped in self._dropped.items():
+            self.add_names(kind, changed.get(kind))
+            # A key that an earlier job dropped is back if this one has changed it.
+            dropped.difference_update(_names(changed, kind))
+            dropped.update(_names(answer.get("dropped"), kind))
+
+    def _add_loading(self, answer: Answer) -> None:
+        self._not_loaded = _mapping(answer, "not_loaded")
+        self._newly_not_loaded.update(_names(answer, "newly_not_loaded"))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from ._rollout_extmods import Changes
-from ._rollout_window import Outcome, Status
+from ._rollout_plan import Outcome, Status
 
 _WORDS: dict[Status, str] = {
     "live": "live",
@@ -16,84 +16,126 @@ _WORDS: dict[Status, str] = {
     "no_answer": "did not answer",
     "failed": "failed",
 }
+# What a minion's line shows. Modules that did not load before either would bury the rest.
+_SHOWN = ("pillar", "grains", "modules", "synced", "removed", "newly_not_loaded", "unreachable")
 _NAMES_IN_A_LINE = 10
 _NAMES_IN_THE_SUMMARY = 20
+_STILL_SERVED = (
+    "The master still serves this push, so any highstate will take it until it is reverted"
+)
 
 Result = dict[str, object]
+Groups = Mapping[Status, Mapping[str, Outcome]]
 
 
-def line(minion: str, outcome: Outcome) -> str:
-    """Describe how one minion ended."""
+class Report:
+    """What a rollout has found. Each step fills its part in, so an error loses none of it."""
+
+    def __init__(self) -> None:
+        self.test = False
+        self.outcomes: Mapping[str, Outcome] = {}
+        self.then: dict[str, list[dict[str, object]]] | None = None
+        self.master_synced: Sequence[str] = ()
+        self.master_removed: Sequence[str] = ()
+        self.master_refused = False
+        self.revisions: list[dict[str, object]] = []
+        self.warnings: list[str] = []
+        self.stopped: str | None = None
+        self.error: str | None = None
+
+    def result(self) -> Result:
+        """Build the result. It is a success only if there are minions and each one ended well."""
+        good: Status = "pending" if self.test else "live"
+        groups: dict[Status, dict[str, Outcome]] = {status: {} for status in _WORDS}
+        for minion, outcome in self.outcomes.items():
+            groups[outcome.status][minion] = outcome
+        if not self.outcomes:
+            self.error = self.error or "no minion matches the target"
+        if not groups["not_tried"] and not groups["unfinished"]:
+            self.stopped = None  # Closing the window has stopped nothing.
+
+        result: Result = {
+            "retcode": int(bool(self.error) or len(groups[good]) < len(self.outcomes)),
+            "error": self.error,
+            "warning": ". ".join(self.warnings) or None,
+            "stopped": self.stopped,
+            "master": {"synced": list(self.master_synced), "removed": list(self.master_removed)},
+            "revisions": self.revisions,
+            "not_tried": list(groups["not_tried"]),
+            "summary": "\n".join(self._summary(groups, good)),
+        }
+        result[good] = {minion: outcome.report for minion, outcome in groups[good].items()}
+        for status in ("unfinished", "no_answer", "failed"):
+            result[status] = {minion: outcome.cause for minion, outcome in groups[status].items()}
+        if self.then is not None:
+            result["then"] = self.then
+        return result
+
+    def _summary(self, groups: Groups, good: Status) -> list[str]:
+        lines = []
+        if self.outcomes:
+            lines.append(_headline(groups, good, len(self.outcomes)))
+        if changes := _changes({"synced": self.master_synced, "removed": self.master_removed}):
+            lines.append(f"Master: {changes}")
+        if self.test and self.then is not None:
+            lines.append("Then: not run, because of test=True")
+        lines += [f"Warning: {warning}" for warning in self.warnings]
+        if self.stopped:
+            lines.append(f"Stopped: {self.stopped}")
+        if groups["failed"] or self.master_refused or (self.stopped and groups["no_answer"]):
+            lines.append(_STILL_SERVED)
+        lines += _troubles(groups)
+        if self.error:
+            lines.append(f"Error: {self.error}")
+        return lines
+
+
+def line(minion: str, outcome: Outcome, then: Sequence[str] = ()) -> str:
+    """Describe how one minion ended. *then* names the functions that a live one has passed."""
     if outcome.report is None:
         return f"{minion}: {_WORDS[outcome.status]}: {outcome.cause}"
-    parts = [
-        f"{kind.replace('_', ' ')} {_some(list(names), _NAMES_IN_A_LINE)}"
-        for kind, names in outcome.report.items()
-        if names and isinstance(names, (list, Mapping))
-    ]
+    changes = _changes(outcome.report)
     if outcome.status == "pending":
-        return f"{minion}: " + (f"pending: {'; '.join(parts)}" if parts else "nothing is pending")
-    return f"{minion}: live: {'; '.join(parts) or 'no changes'}"
+        if changes:
+            return f"{minion}: pending: {changes}"
+        return f"{minion}: nothing is pending"
+    text = f"{minion}: live: {changes or 'no changes'}"
+    if then:
+        text += f"; passed {', '.join(then)}"
+    return text
 
 
-def result(
-    outcomes: Mapping[str, Outcome],
-    *,
-    test: bool = False,
-    error: str | None = None,
-    stopped: str | None = None,
-    master: Changes | None = None,
-) -> Result:
-    """Build the result. It is a success only if there are minions and each one ended well."""
-    synced, removed, imported = master or Changes()
-    good: Status = "pending" if test else "live"
-    groups: dict[Status, dict[str, Outcome]] = {status: {} for status in _WORDS}
-    for minion, outcome in outcomes.items():
-        groups[outcome.status][minion] = outcome
-    if not outcomes:
-        error = error or "no minion matches the target"
-    # Closing the window has stopped nothing if no minion was left to start.
-    stopped = stopped if groups["not_tried"] or groups["unfinished"] else None
-    built: Result = dict(
-        retcode=int(bool(error) or len(groups[good]) < len(outcomes)),
-        error=error,
-        warning=None,
-        stopped=stopped,
-        master={"synced": list(synced), "removed": list(removed)},
-        not_tried=list(groups["not_tried"]),
-    )
-    built[good] = {minion: outcome.report for minion, outcome in groups[good].items()}
-    for status in ("unfinished", "no_answer", "failed"):
-        built[status] = {minion: outcome.cause for minion, outcome in groups[status].items()}
-    lines = [_headline(groups, good, len(outcomes))] if outcomes else []
-    if imported:
-        built["warning"] = (
-            f"{_some(imported, _NAMES_IN_A_LINE)} changed, and the master's workers keep the old "
-            "code of what they have loaded with 'import'. If pillar depends on it, restart the "
-            "master and roll out again"
-        )
-        lines.append(f"Warning: {built['warning']}")
-    lines += [f"Stopped: {stopped}"] if stopped else []
-    lines += _troubles(groups)
-    lines += [f"Error: {error}"] if error else []
-    built["summary"] = "\n".join(lines)
-    return built
+def some(names: Sequence[str], limit: int = _NAMES_IN_A_LINE) -> str:
+    text = ", ".join(names[:limit])
+    if len(names) > limit:
+        text += f" and {len(names) - limit} more"
+    return text
 
 
-def _headline(groups: Mapping[Status, Mapping[str, Outcome]], good: Status, total: int) -> str:
+def _changes(report: Mapping[str, Any]) -> str:
+    parts = []
+    for kind in _SHOWN:
+        # A lost key comes first, so that a long list never hides it.
+        dropped = report.get("dropped", {}).get(kind, [])
+        names = [f"{name} (removed)" for name in dropped]
+        names += [name for name in report.get(kind, ()) if name not in dropped]
+        if names:
+            parts.append(f"{kind.replace('_', ' ')} {some(names)}")
+    return "; ".join(parts)
+
+
+def _headline(groups: Groups, good: Status, total: int) -> str:
     counts = [f"{len(groups[good])} of {total} {_WORDS[good]}"]
     if good == "pending":
-        busy = sum(any((each.report or {}).values()) for each in groups[good].values())
-        counts.append(f"{busy} with changes pending")
-    counts += [
-        f"{len(group)} {_WORDS[status]}"
-        for status, group in groups.items()
-        if group and status != good
-    ]
+        busy = [each for each in groups[good].values() if _changes(each.report or {})]
+        counts.append(f"{len(busy)} with changes pending")
+    for status, group in groups.items():
+        if group and status != good:
+            counts.append(f"{len(group)} {_WORDS[status]}")
     return "Minions: " + ", ".join(counts)
 
 
-def _troubles(groups: Mapping[Status, Mapping[str, Outcome]]) -> list[str]:
+def _troubles(groups: Groups) -> list[str]:
     """List what did not end well, the failures last. Minions with one cause share an entry."""
     lines = []
     for status in ("not_tried", "unfinished", "no_answer", "failed"):
@@ -102,11 +144,6 @@ def _troubles(groups: Mapping[Status, Mapping[str, Outcome]]) -> list[str]:
             by_cause[outcome.cause].append(minion)
         for cause, minions in by_cause.items():
             limit = _NAMES_IN_THE_SUMMARY if status == "not_tried" else len(minions)
-            lines.append(f"{_WORDS[status].capitalize()}: {_some(minions, limit)}")
+            lines.append(f"{_WORDS[status].capitalize()}: {some(minions, limit)}")
             lines += [f"    {text}" for text in cause.splitlines()]
     return lines
-
-
-def _some(names: Sequence[str], limit: int) -> str:
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more

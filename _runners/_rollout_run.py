@@ -1,9 +1,12 @@
-"""One rollout from start to end, and what a person at the terminal sees of it."""
+"""One rollout from start to end, and what a person at the terminal sees of it.
+
+The steps: check the arguments; call the roll; bring the master up to date; take each minion
+through its plan; check ``commit`` against the environments that the minions have used.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import signal
 import sys
@@ -11,43 +14,49 @@ import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
+import salt.config
 import salt.output
 from salt.exceptions import SaltException
 
-from . import _rollout_master as master
-from . import _rollout_report as report
-from ._rollout_arguments import Settings, parse
-from ._rollout_bus import SaltBus
-from ._rollout_fleet import Fleet, Patience
-from ._rollout_window import Outcome, Window
+from . import _rollout_arguments as arguments
+from ._rollout_fleet import Bus, Fleet, Waits, Window
+from ._rollout_master import Master
+from ._rollout_plan import Outcome, Plan
+from ._rollout_report import Report, Result, line, some
 
 log = logging.getLogger(__name__)
 
 
+# A reactor keeps the saltutil_rollout.py that it has loaded, through an upgrade. So this file
+# keeps its name, and this function its first five parameters.
 def run(
     opts: dict[str, Any],
     stock_functions: Collection[str],
     tag: str | None,
     args: Sequence[object],
     kwargs: Mapping[str, object],
-) -> report.Result:
+    caller: str = "UNKNOWN",
+) -> Result:
     """Roll out, and return the result. All errors go into it: Salt exits 0 on a TypeError."""
-    from_salt_run = opts.get("fun") == "saltutil.rollout"
-    watched = from_salt_run and not opts.get("quiet") and not opts.get("async")
-    # With an outputter, standard output belongs to the result alone.
-    wants_data = bool(opts.get("output") or opts.get("output_file"))
-    screen = (sys.stderr if wants_data else sys.stdout) if watched else None
+    from_salt_run = opts.get("__cli") == "salt-run" and opts.get("fun") == "saltutil.rollout"
+    screen = _screen(opts) if from_salt_run else None
+    report = Report()
     try:
-        settings = parse(args, kwargs, opts.get("arg", ()) if from_salt_run else ())
-        master.check(opts, settings)
-        with _Interrupt().handled() as interrupt, contextlib.closing(SaltBus(opts)) as bus:
-            progress = functools.partial(_progress, bus, tag, screen)
-            fleet = Fleet(settings, bus, _patience(opts), progress)
-            result = _roll_out(opts, settings, stock_functions, fleet, interrupt)
+        typed = opts.get("arg", ()) if from_salt_run else ()
+        settings = arguments.parse(args, kwargs, typed, opts["nodegroups"])
+        if settings.then:
+            arguments.authorize_then(opts, caller)
+        # An orchestration has mixed a minion's options into ours, and put its caller under "user".
+        master_opts = salt.config.master_config(opts["conf_file"])
+        master = Master(master_opts, settings, stock_functions)
+        with _Interrupt().handled() as interrupt, contextlib.closing(Bus(master_opts)) as bus:
+            _Rollout(settings, master, bus, report, tag, screen).run(interrupt)
     except Exception as exc:
-        result = report.result({}, error=_explained(exc))
+        report.error = _explained(exc)
     except KeyboardInterrupt:
-        result = report.result({}, error="interrupted")
+        report.error = "interrupted"
+
+    result = report.result()
     summary = str(result["summary"])
     if screen is sys.stdout:
         # The reader has seen a line for each minion, and the whole result would bury the failures.
@@ -60,34 +69,111 @@ def run(
     return result
 
 
-def _roll_out(
-    opts: dict[str, Any],
-    settings: Settings,
-    stock_functions: Collection[str],
-    fleet: Fleet,
-    interrupt: _Interrupt,
-) -> report.Result:
-    prepared, error = None, None
-    try:
-        # Behind a syndic are minions that the master cannot list.
-        if fleet.window.total or opts["order_masters"]:
-            prepared = master.prepare(opts, settings, stock_functions)
-            interrupt.at_once = False
-            fleet.run(prepared.served, lambda: interrupt.asked)
-    except KeyboardInterrupt:
-        interrupt.asked = True
-    except Exception as exc:
-        error = _explained(exc)
-    interrupt.at_once = False
-    if error or interrupt.asked:
-        fleet.abandon("interrupted" if interrupt.asked else "there was an error on the master")
-    return report.result(
-        fleet.window.final_outcomes(),
-        test=settings.test,
-        error=error,
-        stopped=fleet.window.closed_because,
-        master=prepared.changes if prepared else None,
+class _Rollout:
+    def __init__(
+        self,
+        settings: arguments.Settings,
+        master: Master,
+        bus: Bus,
+        report: Report,
+        tag: str | None,
+        screen: TextIO | None,
+    ) -> None:
+        self._settings = settings
+        self._master = master
+        self._bus = bus
+        self._report = report
+        self._tag = tag
+        self._screen = screen
+        self._fleet = Fleet(settings, bus, _waits(master.opts), master.roll_call(), self._progress)
+
+    def run(self, interrupt: _Interrupt) -> None:
+        fleet = self._fleet
+        report = self._report
+        report.test = self._settings.test
+        try:
+            # Behind a syndic are minions that the master cannot list.
+            if fleet.window.total or self._master.opts["order_masters"]:
+                self._master.prepare(report)
+                interrupt.at_once = False
+                fleet.run(self._start, lambda: interrupt.asked)
+                interrupt.at_once = True
+                if not interrupt.asked:
+                    self._judge_the_whole()
+        except KeyboardInterrupt:
+            interrupt.asked = True
+            if not fleet.window.working and fleet.window.outcomes:
+                report.error = "interrupted"  # Or a commit that was not checked would pass.
+        except Exception as exc:
+            report.error = _explained(exc)
+        interrupt.at_once = False
+        if interrupt.asked:
+            fleet.abandon("interrupted")
+        elif report.error:
+            fleet.abandon("there was an error on the master")
+        report.outcomes = fleet.window.final_outcomes()
+        report.stopped = fleet.window.closed_because
+        if self._settings.then:
+            report.then = {minion: plan.then for minion, plan in fleet.plans.items()}
+
+    def _start(self, minion: str) -> Plan:
+        self._master.clear_pillar_cache(minion)
+        return Plan(self._settings, self._master.served, self._bus.now)
+
+    def _judge_the_whole(self) -> None:
+        """Say what the minions' answers leave unproved, and check ``commit`` by them."""
+        fleet = self._fleet
+        warnings = self._report.warnings
+        answered = {minion: plan for minion, plan in sorted(fleet.plans.items()) if plan.use}
+        if elsewhere := [name for name in answered if self._has_another_master(name)]:
+            warnings.append(
+                f"{some(elsewhere)} took pillar from another master, which this rollout has "
+                "neither updated nor checked"
+            )
+        if unproved := [name for name, plan in answered.items() if not plan.compared]:
+            warnings.append(
+                f"{some(unproved)} cannot show which modules were synced, or from which "
+                "environments: the saltutil-wait there is too old"
+            )
+        if silent := sorted(self._master.syndics() - fleet.syndics):
+            warnings.append(
+                f"syndic {some(silent)} named no minion: either none behind it matches, or it is "
+                "down"
+            )
+        uses = {plan.use for plan in answered.values() if plan.use}
+        # A minion that has not said what it uses may be the one, and fails the rollout anyway.
+        if uses and len(answered) == fleet.window.total:
+            self._master.check_commits(uses)
+
+    def _has_another_master(self, minion: str) -> bool:
+        return (
+            minion in self._fleet.behind_syndics
+            or len(self._fleet.plans[minion].masters) > 1
+            or bool(self._master.opts.get("cluster_peers"))
+        )
+
+    def _progress(self, minion: str, outcome: Outcome, window: Window) -> None:
+        """Fire a progress event. Salt's own helper would print it too, and spoil ``--out=json``."""
+        then = [call.function for call in self._settings.then]
+        message = f"[{len(window.outcomes)}/{window.total}] {line(minion, outcome, then)}"
+        if self._tag:
+            event: dict[str, object] = {"message": message, "id": minion, "status": outcome.status}
+            self._bus.fire(f"{self._tag}/progress", event)
+        if self._screen:
+            _show(message, self._screen)
+
+
+def _waits(opts: dict[str, Any]) -> Waits:
+    """Give a silent minion as long as the ``salt`` command does."""
+    waits = Waits(
+        roll_call=opts["timeout"] + opts["gather_job_timeout"],
+        answer=opts["gather_job_timeout"],
+        first_check=opts["timeout"],
     )
+    if opts["order_masters"]:
+        extra = opts["syndic_wait"]
+        return waits._replace(answer=waits.answer + extra, syndics=opts["timeout"] + extra)
+    return waits
 
 
 def _explained(exc: Exception) -> str:
@@ -97,22 +183,14 @@ def _explained(exc: Exception) -> str:
     return f"an unexpected {type(exc).__name__}; see the master's log"
 
 
-def _patience(opts: dict[str, Any]) -> Patience:
-    """Give a silent minion as long as the ``salt`` command does."""
-    gather = opts["gather_job_timeout"]
-    syndics = opts["timeout"] + opts["syndic_wait"] if opts["order_masters"] else 0
-    return Patience(roll_call=opts["timeout"] + gather, after_timeout=gather, unexpected=syndics)
-
-
-def _progress(
-    bus: SaltBus, tag: str | None, screen: TextIO | None, minion: str, ended: Outcome, of: Window
-) -> None:
-    """Fire a progress event. Salt's own helper would print it too, and spoil ``--out=json``."""
-    message = f"[{len(of.outcomes)}/{of.total}] {report.line(minion, ended)}"
-    if tag:
-        bus.fire(f"{tag}/progress", {"message": message, "id": minion, "status": ended.status})
-    if screen:
-        _show(message, screen)
+def _screen(opts: dict[str, Any]) -> TextIO | None:
+    """Choose where salt-run shows the progress, if anybody watches."""
+    if opts.get("quiet") or opts.get("async"):
+        return None
+    # With an outputter, standard output belongs to the result alone.
+    if opts.get("output") or opts.get("output_file"):
+        return sys.stderr
+    return sys.stdout
 
 
 def _show(text: str, screen: TextIO) -> None:
@@ -129,19 +207,22 @@ class _Interrupt:
     """
 
     def __init__(self) -> None:
-        self.asked, self.at_once = False, True
+        self.asked = False
+        self.at_once = True
 
     @contextlib.contextmanager
     def handled(self) -> Iterator[_Interrupt]:
-        # Only the main thread can set handlers, and the reactor runs its runners in others.
-        in_main = threading.current_thread() is threading.main_thread()
         with contextlib.ExitStack() as restore:
-            for number in (signal.SIGINT, signal.SIGTERM) if in_main else ():
-                if signal.getsignal(number) is not signal.SIG_IGN:
-                    restore.callback(signal.signal, number, signal.signal(number, self._handle))
+            # Only the main thread can set handlers, and the reactor runs its runners in others.
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    if signal.getsignal(number) is not signal.SIG_IGN:
+                        former = signal.signal(number, self._handle)
+                        restore.callback(signal.signal, number, former)
             yield self
 
     def _handle(self, number: int, frame: object) -> None:
-        again, self.asked = self.asked, True
+        again = self.asked
+        self.asked = True
         if again or self.at_once:
             raise KeyboardInterrupt

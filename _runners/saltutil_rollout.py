@@ -47,19 +47,29 @@ def rollout(*args: object, **kwargs: object) -> dict[str, object]:
         The environments whose modules the minions sync. By default, those of the top file.
 
     batch : 50
-        How many minions work at a time: a number, or a percentage such as ``10%``.
+        How many minions work at a time: a number, or a percentage of those that answer, such
+        as ``10%``.
 
     timeout : 120
-        Seconds for each minion, or 0 for no limit.
+        Seconds for each minion's sync, or 0 for no limit.
 
     max_failures
         Start no more minions once this many have failed. By default, go on to the end.
 
     commit
-        The hash of a commit that gitfs or git_pillar must have fetched.
+        A commit's hash, or a list of them. Each must be in what gitfs or git_pillar serves to
+        at least one of the minions.
 
     expect
         One condition or a list, as for ``saltutil.sync_all``, that must hold on each minion.
+
+    then
+        A function, or a list with arguments as for ``module.run``, to run on each minion once
+        it is live. One that fails or returns False fails the minion. Outside ``salt-run``, the
+        master option ``saltutil.then_callers`` must name the caller.
+
+    then_timeout : 0
+        Seconds for each minion's ``then`` functions, or 0 for no limit.
 
     test : False
         Update the master, but only report what is pending on each minion.
@@ -69,11 +79,15 @@ def rollout(*args: object, **kwargs: object) -> dict[str, object]:
     .. code-block:: bash
 
         salt-run saltutil.rollout 'web*' batch=50 max_failures=3 commit=$(git rev-parse HEAD)
+        salt-run saltutil.rollout 'web*' then=state.apply batch=10% max_failures=1
     """
-    # Salt gives a job's tag only to the file that holds the first function of each runner.
+    # Salt gives a job's tag and user only to the file that holds the first function of each runner.
     names = [name for name in __salt__ if name.startswith("saltutil.")]
-    tag = __salt__[names[0]].__globals__.get("__tag__")
-    result: dict[str, object] = _sibling("run").run(dict(__opts__), names, tag, args, kwargs)
+    job = __salt__[names[0]].__globals__
+    tag = job.get("__tag__")
+    caller = str(job.get("__user__", "UNKNOWN"))
+    run = _sibling("run").run
+    result: dict[str, object] = run(dict(__opts__), names, tag, args, kwargs, caller)
     # salt-run takes its exit code from the result, but a salt.runner state looks here.
     __context__["retcode"] = result["retcode"]
     return result

@@ -4,12 +4,28 @@ import heapq
 import itertools
 from typing import NamedTuple
 
-from _runners._rollout_arguments import parse
-from _runners._rollout_fleet import Fleet, Patience, Published, Return
-from _runners._rollout_plan import Served
+from _runners._rollout_arguments import Call, parse
+from _runners._rollout_fleet import Fleet, Return, RollCall, Waits
+from _runners._rollout_plan import Plan
 
-ONE_ENVIRONMENT = Served(["base"], "base")
-TWO_ENVIRONMENTS = Served(["base", "prod"], "base")
+PING = Call("test.ping")
+
+
+class Served(NamedTuple):
+    """A master whose digest of every environment is "new"."""
+
+    environments: list
+    override_in: str | None = "base"
+
+    def digests_for_a_job(self):
+        return {"base": "new"}
+
+    def agrees(self, saltenv, digest):
+        return digest == "new"
+
+
+ONE_ENVIRONMENT = Served(["base"])
+TWO_ENVIRONMENTS = Served(["base", "prod"])
 
 
 class Answer(NamedTuple):
@@ -18,30 +34,38 @@ class Answer(NamedTuple):
     seconds: float = 1
 
 
-def details(pillar=(), synced=(), removed=(), **more):
+def details(pillar=(), synced=(), removed=(), digest="new", **more):
+    """Make the answer of a sync. Without a *digest*, it is that of an older release."""
     changed = {"pillar": list(pillar), "grains": []}
+    if digest:
+        more["code"] = {"digests": {"base": digest}}
     return {"changed": changed, "synced": list(synced), "removed": list(removed), **more}
 
 
 class SimulatedBus:
-    """*answer* is called with a minion, a function and its arguments. None stands for silence."""
+    """*answer* is called with a minion and a call. None stands for silence."""
 
     def __init__(self, minions, answer):
-        self.minions, self.answer, self.time, self.publishes = minions, answer, 0.0, 0
-        self._coming, self._order = [], itertools.count()
+        self.minions = minions
+        self.answer = answer
+        self.time = 0.0
+        self.publishes = 0
+        self._coming = []
+        self._order = itertools.count()
 
     def now(self):
         return self.time
 
-    def publish(self, target, tgt_type, function, arguments):
+    def publish(self, target, tgt_type, call):
         self.publishes += 1
-        jid, minions = str(self.publishes), target if tgt_type == "list" else self.minions
-        for minion in minions:
-            if answer := self.answer(minion, function, arguments):
-                returned = Return(jid, minion, answer.ok, answer.value)
-                arrival = self.time + answer.seconds
-                heapq.heappush(self._coming, (arrival, next(self._order), returned))
-        return Published(jid, list(minions))
+        jid = str(self.publishes)
+        for minion in target if tgt_type == "list" else self.minions:
+            if answer := self.answer(minion, call):
+                self.send(answer.seconds, Return(jid, minion, answer.ok, answer.value))
+        return jid
+
+    def send(self, seconds, heard):
+        heapq.heappush(self._coming, (self.time + seconds, next(self._order), heard))
 
     def receive(self, seconds):
         self.time = min([self.time + seconds, *(first[0] for first in self._coming[:1])])
@@ -53,6 +77,8 @@ class SimulatedBus:
 
 def simulate(bus, served=ONE_ENVIRONMENT, on_end=lambda *_: None, until=lambda: False, **arguments):
     """Run a rollout over *bus*, with Salt's default waits, and return its fleet."""
-    fleet = Fleet(parse(["*"], arguments), bus, Patience(15, 10), on_end)
-    fleet.run(served, until)
+    settings = parse(["*"], arguments)
+    roll_call = RollCall("*", "glob", PING, bus.minions)
+    fleet = Fleet(settings, bus, Waits(15, 10, 5), roll_call, on_end)
+    fleet.run(lambda minion: Plan(settings, served, bus.now), until)
     return fleet

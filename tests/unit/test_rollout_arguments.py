@@ -6,12 +6,14 @@ import pytest
 import salt.utils.args
 from salt.exceptions import SaltInvocationError
 
-from _runners._rollout_arguments import Batch, parse
+from _runners._rollout_arguments import Batch, Call, authorize_then, parse
+
+NODEGROUPS = {"web": "G@role:web or N@edge", "edge": ["edge1", "edge2"], "db": "db*"}
 
 
 def typed(line):
     words = shlex.split(line)
-    return parse(*salt.utils.args.parse_input(words, condition=False), words)
+    return parse(*salt.utils.args.parse_input(words, condition=False), words, NODEGROUPS)
 
 
 @pytest.mark.parametrize(
@@ -30,10 +32,20 @@ def typed(line):
         ("a timeout=0.5", "timeout", 0.5),
         ("a saltenv=1.10", "saltenv", "1.10"),
         ("a saltenv=[base,dev]", "saltenv", "base,dev"),
-        ("a commit=0012345", "commit", "0012345"),
-        ("a commit=0b10101", "commit", "0b10101"),
-        (f"a commit={'1' * 40}", "commit", "1" * 40),
-        ("a commit=ABCDEF0", "commit", "abcdef0"),
+        ("a commit=0012345", "commit", ["0012345"]),
+        ("a commit=0b10101", "commit", ["0b10101"]),
+        (f"a commit={'1' * 40}", "commit", ["1" * 40]),
+        ("a commit=ABCDEF0", "commit", ["abcdef0"]),
+        ("a commit=0012345,abcdef0", "commit", ["0012345", "abcdef0"]),
+        ("a 'commit=[0012345, 1e10000]'", "commit", ["0012345", "1e10000"]),
+        ("a expect=N@web", "expect", ["( G@role:web or L@edge1,edge2 )"]),
+        ("a expect=N@db", "expect", ["E@.* and ( ( db* ) )"]),
+        ("a then=state.apply", "then", [Call("state.apply")]),
+        (
+            "a 'then=[{state.apply: [app, {queue: True}]}, mine.update]'",
+            "then",
+            [Call("state.apply", ["app"], {"queue": True}), Call("mine.update")],
+        ),
         ("a max_failures=None", "max_failures", None),
         ("a expect=modules.fresh", "expect", ["modules.fresh"]),
         ("a 'expect=not ( G@a:b or I|@c|d )'", "expect", ["not ( G@a:b or I|@c|d )"]),
@@ -57,12 +69,36 @@ def test_accepted(line, name, value):
         *((f"a commit={bad}", "commit must") for bad in ("", "main", "abc")),
         ("a saltenv=", "saltenv must"),
         ("a test=maybe", "test must"),
+        *((f"a 'expect={bad}'", "expect must") for bad in ("", "[]", 1)),
+        ("a expect=N@nobody", "no nodegroup 'nobody'"),
         *(
-            (f"a 'expect={bad}'", "expect")
-            for bad in ("", "[]", 1, "fresh", "G@role", "E@(", "G@a:b and", "( G@a:b", "L@a L@b")
+            (f"a 'then={bad}'", "then must")
+            for bad in ("", "[]", "{}", 1, "apply", "a.b c", "[[a.b]]")
         ),
+        ("a 'then={state.apply: app}'", "are not a list"),
+        ("a 'then={state.apply: [test=True]}'", "has the form name=value"),
+        ("a then_timeout=-1", "then_timeout must"),
     ],
 )
 def test_refused(line, complaint):
     with pytest.raises(SaltInvocationError, match=complaint):
         typed(line)
+
+
+@pytest.mark.parametrize(
+    ("opts", "allowed"),
+    [
+        ({"__cli": "salt-run"}, True),
+        ({"__cli": "salt-master"}, False),
+        ({"saltutil.then_callers": ["bob", "Reactor"]}, False),
+        ({"saltutil.then_callers": ["bob", "ann"]}, True),
+        ({"saltutil.then_callers": "bob, ann"}, True),
+        ({"saltutil": {"then_callers": ["a*"]}}, True),
+    ],
+)
+def test_who_may_use_then(opts, allowed):
+    if allowed:
+        assert authorize_then(opts, "ann") is None
+    else:
+        with pytest.raises(SaltInvocationError, match="list 'ann' in the master option"):
+            authorize_then(opts, "ann")

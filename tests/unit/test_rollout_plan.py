@@ -2,39 +2,78 @@
 
 import pytest
 
-from _runners import _rollout_report as report
-from _runners._rollout_plan import Served
-from _runners._rollout_window import Outcome
+from _runners._rollout_plan import Outcome
+from _runners._rollout_report import Report, line
 from tests.lab.simulation import (
     ONE_ENVIRONMENT,
+    PING,
     TWO_ENVIRONMENTS,
     Answer,
+    Served,
     SimulatedBus,
     details,
     simulate,
 )
 
-IDLE, NEW_PILLAR = Answer(details()), Answer(details(pillar=["tier"]))
+IDLE = Answer(details())
+NEW_PILLAR = Answer(details(pillar=["tier"]))
 NEW_MODULE = Answer(details(synced=["modules.new"]))
-STOCK = Answer(
-    "ERROR executing 'saltutil.sync_all': The following keyword arguments are not valid: wait=True",
-    ok=False,
-)
+OTHER_CODE = Answer(details(digest="old"))
+REFUSED = Answer("ERROR: the arguments are not valid", ok=False)
+NOTHING_PENDING = {"pillar": [], "grains": [], "modules": []}
 
 
-def run(answers, served=TWO_ENVIRONMENTS, **arguments):
-    """Give one minion's jobs these answers, all of them. Return its outcome and its jobs."""
-    answers, jobs = list(answers), []
+def takes(*parameters):
+    return Answer({"saltutil.sync_all": {"args": ["saltenv", *parameters]}})
 
-    def answer(minion, function, given):
-        if function == "test.ping":
-            return Answer(True)
-        jobs.append({"function": function.removeprefix("saltutil."), **given})
-        return answers.pop(0)
 
-    fleet = simulate(SimulatedBus(["m"], answer), served, **arguments)
-    assert answers == []
-    return fleet.window.outcomes["m"], jobs
+IS_STOCK = takes()
+IS_OLDER = takes("wait")
+IS_CURRENT = takes("wait", "served")
+
+
+def older(**changes):
+    return Answer(details(digest=None, **changes))
+
+
+def states(**results):
+    return {
+        f"test_|-{name}_|-{name}_|-nop": {"result": result, "comment": "secret", "changes": {}}
+        for name, result in results.items()
+    }
+
+
+class Run:
+    """Gives one minion's jobs these answers, all of them."""
+
+    def __init__(self, answers, served=TWO_ENVIRONMENTS, running=lambda time: True, **arguments):
+        answers = list(answers)
+        self.jobs = []
+
+        def answer(minion, call):
+            if call == PING:
+                return Answer(True)
+            if call.function == "saltutil.find_job":
+                return Answer({"jid": call.args[0]}) if running(bus.time) else None
+            self.jobs.append({"function": call.function.removeprefix("saltutil."), **call.kwargs})
+            return answers.pop(0)
+
+        bus = SimulatedBus(["m"], answer)
+        fleet = simulate(bus, served, **arguments)
+        assert answers == []
+        self.seconds = bus.time
+        self.outcome = fleet.window.outcomes["m"]
+        self.plan = fleet.plans["m"]
+        self.line = line("m", self.outcome)
+
+    def each(self, argument):
+        return [job.get(argument) for job in self.jobs]
+
+
+def result(outcomes, **known):
+    report = Report()
+    vars(report).update(outcomes=outcomes, **known)
+    return report.result()
 
 
 @pytest.mark.parametrize(
@@ -43,88 +82,173 @@ def run(answers, served=TWO_ENVIRONMENTS, **arguments):
         (IDLE, TWO_ENVIRONMENTS, {}),
         (NEW_PILLAR, ONE_ENVIRONMENT, {}),
         (NEW_PILLAR, TWO_ENVIRONMENTS, {"saltenv": "prod"}),
+        (Answer(details(["tier"], ["modules.new"])), TWO_ENVIRONMENTS, {"expect": ["modules.new"]}),
     ],
 )
 def test_one_job_is_enough_where_the_minion_cannot_have_moved(answer, served, arguments):
-    outcome, jobs = run([answer], served, **arguments)
+    run = Run([answer], served, **arguments)
     waiting = {"wait": True, "details": True, "clean_pillar_cache": True, "timeout": 120}
-    assert (outcome.status, jobs) == ("live", [{"function": "sync_all", **waiting, **arguments}])
+    assert run.outcome.status == "live"
+    assert run.jobs == [{"function": "sync_all", "served": {"base": "new"}, **waiting, **arguments}]
 
 
 def test_a_move_is_followed_and_every_change_is_reported():
-    outcome, jobs = run([NEW_PILLAR, NEW_MODULE, IDLE])
-    assert [job.get("refresh", True) for job in jobs] == [True, False, True]
-    assert [job["timeout"] for job in jobs] == [120, 119, 118]
-    assert report.line("m", outcome) == "m: live: pillar tier; synced modules.new"
+    run = Run([NEW_PILLAR, NEW_MODULE, IDLE])
+    assert run.each("refresh") == [None, False, None]
+    assert run.each("timeout") == [120, 119, 118]
+    assert run.line == "m: live: pillar tier; synced modules.new"
 
 
 def test_a_top_file_that_never_settles_fails():
-    assert "does not settle" in run([NEW_PILLAR, NEW_MODULE] * 5)[0].cause
+    assert "does not settle" in Run([NEW_PILLAR, NEW_MODULE] * 5 + [IDLE]).outcome.cause
 
 
 def test_no_job_starts_after_the_timeout():
-    assert "timed out after 5 s" in run([NEW_PILLAR._replace(seconds=6)], timeout=5)[0].cause
+    assert "timed out after 5 s" in Run([NEW_PILLAR._replace(seconds=6)], timeout=5).outcome.cause
 
 
-@pytest.mark.parametrize(
-    "cause", ["modules that look stale were kept", "the top file failed to render"]
-)
-def test_a_failure_that_mends_itself_gets_one_more_try(cause):
-    failure = Answer(f"ERROR: {cause}", ok=False)
-    assert run([failure, IDLE])[0].status == "live"
-    assert run([failure, failure])[0] == Outcome("failed", cause)
+def test_a_minion_is_live_only_once_it_shows_the_masters_code():
+    assert Run([OTHER_CODE, OTHER_CODE, NEW_MODULE]).line == "m: live: synced modules.new"
+    run = Run([OTHER_CODE] * 4, timeout=12)
+    assert run.outcome.status == "failed"
+    assert "it is served other code" in run.outcome.cause
 
 
-def test_expect_leaves_time_for_a_move():
-    unmet = Answer("ERROR: unmet", ok=False, seconds=60)
-    outcome, jobs = run([unmet, IDLE], expect="modules.new")
-    assert outcome.status == "live"
-    assert [(job["timeout"], job["expect"]) for job in jobs] == [(60, ["modules.new"])] * 2
+@pytest.mark.parametrize("release", [IS_CURRENT, Answer({}), Answer("ERROR", ok=False)])
+def test_a_refusal_is_final_unless_the_minion_is_seen_to_be_older(release):
+    cause = "modules.new does not load: TypeError: f() got an unexpected keyword argument 'x'"
+    assert Run([Answer(f"ERROR: {cause}", ok=False), release]).outcome == Outcome("failed", cause)
 
 
 def test_delivery_tries_the_top_file_and_then_where_the_override_is():
-    outcome, jobs = run([STOCK, Answer([]), STOCK, Answer(["modules.saltutil"]), IDLE])
-    assert jobs[1::2] == [
+    delivered = Answer(["modules.saltutil"])
+    run = Run([REFUSED, IS_STOCK, Answer([]), IS_STOCK, delivered, IS_CURRENT, IDLE])
+    assert run.jobs[2:5:2] == [
         {"function": "sync_modules"},
         {"function": "sync_modules", "saltenv": "base"},
     ]
-    assert outcome.report["synced"] == ["modules.saltutil"]
-
-
-def test_a_type_error_in_a_users_module_is_not_taken_for_a_stock_minion():
-    cause = "modules.new does not load: TypeError: f() got an unexpected keyword argument 'x'"
-    assert run([Answer(f"ERROR: {cause}", ok=False)])[0] == Outcome("failed", cause)
+    assert run.outcome.report["synced"] == ["modules.saltutil"]
 
 
 def test_a_stock_minion_is_left_alone_if_the_master_has_nothing_to_give_it():
-    assert "serves no _modules/saltutil.py" in run([STOCK], Served(["base"], None))[0].cause
+    run = Run([REFUSED, IS_STOCK], Served(["base"], None))
+    assert "serves no _modules/saltutil.py" in run.outcome.cause
 
 
-@pytest.mark.parametrize("answer", [Answer({"modules": ["secret"]}), Answer({"secret": 1}, False)])
-def test_a_return_of_another_shape_fails_and_is_not_quoted(answer):
-    assert run([answer])[0] == Outcome("failed", "it returned an unexpected dict")
+def test_an_older_release_is_upgraded_and_then_compared():
+    upgrade = older(synced=["modules.saltutil"])
+    run = Run([REFUSED, IS_OLDER, upgrade, IS_CURRENT, IDLE], expect="modules.new")
+    assert run.jobs[2].keys().isdisjoint({"served", "expect"})
+    assert run.jobs[4].keys() >= {"served", "expect"}
+    assert run.line == "m: live: synced modules.saltutil"
+    assert run.plan.compared
+
+
+def test_a_release_that_stays_older_follows_a_move_before_expect():
+    moved = [older(pillar=["tier"]), older(synced=["modules.new"]), IS_OLDER]
+    run = Run([REFUSED, IS_OLDER, *moved, older()], expect="modules.new")
+    assert run.each("expect")[2:] == [None, None, None, ["modules.new"]]
+    assert run.line == "m: live: pillar tier; synced modules.new"
+    assert not run.plan.compared
+
+
+def test_an_older_release_gets_one_more_try_because_its_failure_may_mend_itself():
+    failure = Answer("ERROR: broken", ok=False)
+    assert Run([REFUSED, IS_OLDER, failure, IS_OLDER, older()]).outcome.status == "live"
+    assert Run([REFUSED, IS_OLDER, failure, IS_OLDER, failure]).outcome.cause == "broken"
+
+
+@pytest.mark.parametrize(
+    "answers", [[Answer({"modules": ["secret"]})], [Answer({"secret": 1}, False), IS_CURRENT]]
+)
+def test_a_return_of_another_shape_fails_and_is_not_quoted(answers):
+    assert Run(answers).outcome == Outcome("failed", "it returned an unexpected dict")
+
+
+def test_a_line_shows_only_modules_that_newly_do_not_load():
+    not_loaded = {"modules.always": "no such platform", "modules.new": "it declines"}
+    run = Run([Answer(details(not_loaded=not_loaded, newly_not_loaded=["modules.new"]))])
+    assert run.line == "m: live: newly not loaded modules.new"
+    assert run.outcome.report["not_loaded"] == not_loaded
+    assert Run([Answer(details(not_loaded=not_loaded))]).line == "m: live: no changes"
+
+
+def test_removed_keys_are_marked():
+    dropped = {"pillar": ["lost"], "grains": []}
+    run = Run([Answer(details(["changed", "lost"], dropped=dropped))], ONE_ENVIRONMENT)
+    assert run.line == "m: live: pillar lost (removed), changed"
+    assert run.outcome.report["dropped"] == dropped
 
 
 def test_a_dry_run_only_asks():
-    outcome, jobs = run([Answer({"pillar": ["a"], "grains": [], "modules": []})], test=True)
-    assert jobs == [{"function": "pending", "kwarg": {"clean_pillar_cache": True}, "timeout": 120}]
-    assert report.line("m", outcome) == "m: pending: pillar a"
-    assert report.result({"m": outcome}, test=True)["retcode"] == 0
+    run = Run([Answer({**NOTHING_PENDING, "pillar": ["a"]})], test=True, then="state.apply")
+    assert run.each("function") == ["pending"]
+    assert run.each("kwarg") == [{"clean_pillar_cache": True}]
+    assert run.line == "m: pending: pillar a"
+    dry = result({"m": run.outcome}, test=True, then={"m": run.plan.then})
+    assert dry["retcode"] == 0
+    assert dry["then"] == {"m": [{"function": "state.apply", "passed": None}]}
+    assert "Then: not run, because of test=True" in dry["summary"]
+
+
+def test_a_dry_run_asks_an_older_release_in_its_own_arguments():
+    run = Run([REFUSED, IS_OLDER, Answer(NOTHING_PENDING)], test=True)
+    assert "served" not in run.jobs[2]
+    assert run.line == "m: nothing is pending"
 
 
 def test_a_dry_run_fails_where_expect_would():
-    outcome, jobs = run([Answer({"unmet": ["modules.new"]})], test=True, expect="modules.new")
-    assert jobs[0]["expect"] == ["modules.new"]
-    assert outcome == Outcome("failed", "expect would be unmet: modules.new")
+    unmet = Answer({**NOTHING_PENDING, "unmet": ["modules.new"]})
+    run = Run([unmet], test=True, expect="modules.new")
+    assert run.each("expect") == [["modules.new"]]
+    assert run.outcome == Outcome("failed", "expect would be unmet: modules.new")
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (Answer(False), "app.check returned False"),
+        (Answer("ERROR: secret", ok=False), "app.check failed"),
+        (Answer(["Rendering SLS failed: secret"], ok=False), "app.check failed"),
+        (Answer("'app.check' is not available.", ok=False), "app.check is not available"),
+        (Answer(states(good=True, bad=False)), "app.check failed in bad"),
+    ],
+)
+def test_a_function_of_then_that_fails_skips_the_rest_and_is_not_quoted(answer, cause):
+    run = Run([IDLE, Answer(None), answer], then=["app.first", "app.check", "app.last"])
+    assert run.outcome == Outcome("failed", f"{cause}; see job 4")
+    assert [each["passed"] for each in run.plan.then] == [True, False, None]
+    assert "secret" not in repr(run.plan.then)
+
+
+def test_then_may_outlast_the_timeout_of_the_sync():
+    run = Run([IDLE, Answer(states(good=True), seconds=900)], then="state.apply")
+    counts = {"succeeded": 1, "changed": 0, "failed": 0, "failed_ids": []}
+    assert run.plan.then == [
+        {"function": "state.apply", "passed": True, "jid": "3", "states": counts}
+    ]
+
+
+def test_then_timeout_covers_all_of_the_functions():
+    slow = Answer(True, seconds=20)
+    run = Run([IDLE, slow, slow], then=["app.first", "app.last"], then_timeout=30)
+    assert run.outcome.status == "no_answer"
+    assert run.seconds == pytest.approx(32, abs=1)
+
+
+def test_a_minion_that_dies_during_then_is_noticed():
+    run = Run([IDLE, None], running=lambda time: time < 200, then="state.apply")
+    assert run.outcome.status == "no_answer"
+    assert 200 < run.seconds < 225
 
 
 @pytest.mark.parametrize("quote", [": key: secret\nmore secret", ":\nkey: secret"])
 @pytest.mark.parametrize("test", [False, True])
 def test_a_render_error_is_cut_before_it_quotes_pillar(quote, test):
     head = "master a: the pillar failed to render: Failed to load ext_pillar vault"
-    outcome, _ = run([Answer(f"ERROR: {head}{quote}", ok=False)], test=test)
-    assert report.line("m", outcome) == f"m: failed: {head}; see the master's log"
-    assert "secret" not in repr(report.result({"m": outcome}))
+    run = Run([Answer(f"ERROR: {head}{quote}", ok=False), IS_CURRENT], test=test)
+    assert run.line == f"m: failed: {head}; see the master's log"
+    assert "secret" not in repr(result({"m": run.outcome}))
 
 
 def test_the_summary_ends_with_the_failures():
@@ -134,9 +258,12 @@ def test_the_summary_ends_with_the_failures():
         "c": Outcome("failed", "broken"),
         "d": Outcome("not_tried"),
     }
-    assert report.result(outcomes, stopped="enough")["summary"].splitlines() == [
+    known = {"stopped": "enough", "master_synced": ["pillar.new"], "master_removed": ["pillar.old"]}
+    assert result(outcomes, **known)["summary"].splitlines() == [
         "Minions: 1 of 4 live, 1 not tried, 2 failed",
+        "Master: synced pillar.new; removed pillar.old",
         "Stopped: enough",
+        "The master still serves this push, so any highstate will take it until it is reverted",
         "Not tried: d",
         "Failed: a, c",
         "    broken",
@@ -146,5 +273,5 @@ def test_the_summary_ends_with_the_failures():
 @pytest.mark.parametrize("status", ["failed", "no_answer", "unfinished", "not_tried"])
 def test_only_live_minions_make_a_success(status):
     live = {"a": Outcome("live", report={})}
-    assert report.result(live)["retcode"] == 0
-    assert report.result({**live, "b": Outcome(status)})["retcode"] == 1
+    assert result(live)["retcode"] == 0
+    assert result({**live, "b": Outcome(status)})["retcode"] == 1

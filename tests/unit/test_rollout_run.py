@@ -1,28 +1,40 @@
 """A whole rollout, with simulated minions and no master."""
 
+from unittest import mock
+
 import pytest
 import salt.config
 
 from _runners import _rollout_run as run
-from _runners._rollout_extmods import Changes
-from _runners._rollout_master import Prepared
-from tests.lab.simulation import ONE_ENVIRONMENT, Answer, SimulatedBus, details
+from _runners._rollout_fleet import RollCall
+from _runners._rollout_master import _by_id_alone
+from tests.lab.simulation import ONE_ENVIRONMENT, PING, Answer, SimulatedBus, details
 
 
 @pytest.fixture
-def roll_out(monkeypatch):
+def master(monkeypatch):
+    master = mock.Mock(opts=salt.config.DEFAULT_MASTER_OPTS, served=ONE_ENVIRONMENT)
+    master.roll_call.return_value = RollCall("*", "glob", PING, ["a", "b"])
+    master.syndics.return_value = set()
+    monkeypatch.setattr(run, "Master", lambda *_: master)
+    monkeypatch.setattr(salt.config, "master_config", lambda _: master.opts)
+    return master
+
+
+@pytest.fixture
+def roll_out(monkeypatch, master):
     """Give a function that rolls out to minions a and b in turn, as ``salt-run`` does."""
 
     def start(sync, **opts):
-        bus = SimulatedBus(
-            ["a", "b"], lambda minion, job, _: Answer(True) if job == "test.ping" else sync(minion)
-        )
+        def answer(minion, call):
+            return Answer(True) if call == PING else sync(minion)
+
+        bus = SimulatedBus(["a", "b"], answer)
         bus.close = lambda: None
-        monkeypatch.setattr(run, "SaltBus", lambda _: bus)
-        opts = {**salt.config.DEFAULT_MASTER_OPTS, "fun": "saltutil.rollout", **opts}
+        monkeypatch.setattr(run, "Bus", lambda _: bus)
+        opts = {**master.opts, "__cli": "salt-run", "fun": "saltutil.rollout", **opts}
         return run.run(opts, [], None, ["*"], {"batch": 1})
 
-    monkeypatch.setattr(run.master, "prepare", lambda *_: Prepared(ONE_ENVIRONMENT, Changes()))
     return start
 
 
@@ -33,11 +45,9 @@ def test_an_unexpected_error_fails_and_says_where_it_stood(roll_out):
         return Answer(details())
 
     result = roll_out(sync, output="json")
-    assert (result["retcode"], list(result["live"]), list(result["unfinished"])) == (
-        1,
-        ["a"],
-        ["b"],
-    )
+    assert result["retcode"] == 1
+    assert list(result["live"]) == ["a"]
+    assert list(result["unfinished"]) == ["b"]
     assert result["error"] == "an unexpected TypeError; see the master's log"
 
 
@@ -46,8 +56,21 @@ def test_a_minions_text_stays_text_on_the_terminal(roll_out, capsys):
     assert capsys.readouterr().out == "[1/2] a: failed: ?[31mred\n[2/2] b: failed: ?[31mred\n"
 
 
-def test_a_warning_is_logged_where_nobody_watches(roll_out, monkeypatch, caplog):
-    prepared = Prepared(ONE_ENVIRONMENT, Changes(imported=["utils.kit"]))
-    monkeypatch.setattr(run.master, "prepare", lambda *_: prepared)
-    assert roll_out(lambda _: Answer(details()), fun=None)["retcode"] == 0
-    assert "utils.kit changed" in caplog.text
+def test_a_second_masters_pillar_is_a_warning_and_is_logged_where_nobody_watches(roll_out, caplog):
+    masters = {name: {"outcome": "fresh"} for name in ("one", "two")}
+    result = roll_out(lambda _: Answer(details(masters=masters)), fun=None)
+    assert result["retcode"] == 0
+    assert "a, b took pillar from another master" in result["warning"]
+    assert result["warning"] in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("target", "widened"),
+    [
+        ("web* and G@a:b", "web* and *"),
+        ("L@a,b or not I@a:b", "L@a,b or not E@^$"),
+        ("not ( db* and not G@a:b ) and G@c:d", "not ( db* and not * ) and *"),
+    ],
+)
+def test_without_the_data_cache_only_ids_rule_minions_out(target, widened):
+    assert _by_id_alone(target) == widened

@@ -3,7 +3,8 @@
 import pytest
 from salt.exceptions import SaltClientError
 
-from tests.lab.simulation import Answer, SimulatedBus, details, simulate
+from _runners._rollout_fleet import Forwarded
+from tests.lab.simulation import PING, Answer, SimulatedBus, details, simulate
 
 LIVE, FAILS = Answer(details()), Answer("ERROR: broken", ok=False)
 
@@ -14,10 +15,12 @@ class Minions(SimulatedBus):
     def __init__(self, pings=(), **syncs):
         self.started = {}
 
-        def answer(minion, function, arguments):
-            if function == "test.ping":
+        def answer(minion, call):
+            if call == PING:
                 return dict(pings).get(minion, Answer(True, seconds=0))
-            self.started[minion] = round(self.time, 6)
+            if call.function == "saltutil.find_job":
+                return Answer({"jid": call.args[0]})
+            self.started.setdefault(minion, round(self.time, 6))
             return syncs.get(minion, LIVE)
 
         super().__init__(list("abcdef"), answer)
@@ -38,6 +41,40 @@ def test_the_size_of_the_window(batch, at_once):
     bus = Minions()
     simulate(bus, batch=batch)
     assert list(bus.started.values()).count(0) == at_once
+
+
+def test_a_percentage_is_of_the_minions_that_answer():
+    bus = Minions(pings=dict.fromkeys("abcd"))
+    simulate(bus, batch="50%")
+    assert bus.started == {"e": 0, "f": 1}
+
+
+def test_a_syndic_is_no_minion_but_names_those_behind_it():
+    bus = Minions(pings={"a": None})
+    bus.send(1, Forwarded("1", "a", ["dead"]))
+    outcomes = simulate(bus).window.final_outcomes()
+    assert list(outcomes) == ["b", "c", "d", "dead", "e", "f"]
+    assert outcomes["dead"].status == "no_answer"
+
+
+def test_a_minion_that_says_that_it_does_not_match_is_left_out():
+    assert statuses(simulate(Minions(pings={"a": Answer(False)}))) == ["live"] * 5
+
+
+def test_then_keeps_the_place_and_its_failure_counts():
+    class Unhealthy(Minions):
+        def publish(self, target, tgt_type, call):
+            if call.function == "app.healthy":
+                self.answer = lambda minion, _: Answer(minion != "b", seconds=3)
+            elif call != PING:
+                self.answer = syncs
+            return super().publish(target, tgt_type, call)
+
+    bus = Unhealthy()
+    syncs = bus.answer
+    fleet = simulate(bus, batch=1, max_failures=1, then="app.healthy")
+    assert statuses(fleet) == ["live", "failed"] + ["not_tried"] * 4
+    assert bus.started == {"a": 0, "b": 4}
 
 
 def test_minions_that_start_together_share_a_publish():
