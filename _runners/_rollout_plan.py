@@ -79,6 +79,7 @@ class Plan:
     """One minion's way through a rollout. Its attributes say what is known so far."""
 
     def __init__(self, settings: Settings, served: Served, now: Callable[[], float]) -> None:
+        self.answered = False  # Whether its sync, or its dry run, went well.
         self.use: Use | None = None
         self.compared = False  # Whether the minion has shown which modules it synced.
         self.masters: list[str] = []  # Those that gave it a pillar.
@@ -96,8 +97,13 @@ class Plan:
         try:
             if self._settings.test:
                 yield from self._dry_run()
+            else:
+                yield from self._go_live()
+            self.answered = True
+            if self._settings.commit and not self.use:
+                yield from self._ask_for_its_use()
+            if self._settings.test:
                 return Outcome("pending", report=self._changes.report())
-            yield from self._go_live()
             yield from self._run_then()
             return Outcome("live", report=self._changes.report())
         except _Ended as ended:
@@ -177,8 +183,6 @@ class Plan:
     def _other_code(self, answer: Answer) -> list[str]:
         """Note where the minion takes its code from, and name the environments that differ."""
         if "code" not in answer:
-            # An older release does not say, so go by what it was told, or by Salt's default.
-            self.use = Use(tuple((self._settings.saltenv or "base").split(",")))
             return []
         code = _mapping(answer, "code")
         digests = _mapping(code, "digests")
@@ -220,8 +224,18 @@ class Plan:
             answer = _answer((yield from self._timed(_for_older(self._sync()))))
             self._changes.add_sync(answer)
         self._note_masters(answer)
-        self._other_code(answer)
         return False
+
+    def _ask_for_its_use(self) -> Steps[None]:
+        """Find the environments of an older release, which does not name them in its answer."""
+        pillarenv = yield from self._ask(Call("config.option", ["pillarenv"]))
+        saltenvs = (self._settings.saltenv or "").split(",")
+        if not self._settings.saltenv:
+            top = yield from self._ask(Call("state.show_top"))
+            if not top.ok or not isinstance(top.value, Mapping):
+                raise _Ended(f"commit cannot be checked: job {top.jid} did not show its top file")
+            saltenvs = [str(saltenv) for saltenv in top.value] or ["base"]
+        self.use = Use(tuple(saltenvs), str(pillarenv.value or "") or None)
 
     def _deliver(self) -> Steps[bool]:
         """Bring saltutil-wait to a stock minion, and tell whether it got an older release."""

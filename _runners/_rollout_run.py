@@ -124,7 +124,7 @@ class _Rollout:
         """Say what the minions' answers leave unproved, and check ``commit`` by them."""
         fleet = self._fleet
         warnings = self._report.warnings
-        answered = {minion: plan for minion, plan in sorted(fleet.plans.items()) if plan.use}
+        answered = {minion: plan for minion, plan in sorted(fleet.plans.items()) if plan.answered}
         if elsewhere := [name for name in answered if self._has_another_master(name)]:
             warnings.append(
                 f"{some(elsewhere)} took pillar from another master, which this rollout has "
@@ -132,18 +132,18 @@ class _Rollout:
             )
         if unproved := [name for name, plan in answered.items() if not plan.compared]:
             warnings.append(
-                f"{some(unproved)} cannot show which modules were synced, or from which "
-                "environments: the saltutil-wait there is too old"
+                f"{some(unproved)} cannot show which modules were synced: the saltutil-wait there "
+                "is too old"
             )
         if silent := sorted(self._master.syndics() - fleet.syndics):
             warnings.append(
                 f"syndic {some(silent)} named no minion: either none behind it matches, or it is "
                 "down"
             )
-        uses = {plan.use for plan in answered.values() if plan.use}
+        uses = [plan.use for plan in fleet.plans.values() if plan.use]
         # A minion that has not said what it uses may be the one, and fails the rollout anyway.
-        if uses and len(answered) == fleet.window.total:
-            self._master.check_commits(uses)
+        if uses and len(uses) == fleet.window.total:
+            self._master.check_commits(set(uses))
 
     def _has_another_master(self, minion: str) -> bool:
         return (

@@ -1,40 +1,52 @@
-"""``salt-run saltutil.rollout`` on real daemons. The tests share one master and three minions."""
+"""``salt-run saltutil.rollout`` on real daemons. The tests share one master and two minions."""
 
 import contextlib
 import json
 import pathlib
+import shutil
 import signal
 
 import pytest
 import salt.utils.event
 import yaml
 
-from tests.lab import REPO, Lab, own_files, until
+from tests.lab import REPO, SALT_LINE, Lab, own_files, until
 from tests.lab.fleet import Fleet, rollout, runner_files
 from tests.lab.manual import example
 from tests.lab.routes import needs_git, run
+from tests.lab.syndic import Syndic
 
 SECRET = "s3cr3t-value"
 TOP = "base: {'*': []}\nprod: {'I@tier:prod': []}"
+RESOURCE = """
+def discover(opts): return ["box1"]
+def init(opts): pass
+def initialized(): return True
+def ping(): return True
+def grains(): return {}
+"""
 
 
 class Site:
     """A master with default list caching and a pillar cache, and minions that began as stock."""
 
     def __init__(self, lab):
-        # The shorter wait is for the test of silent minions.
+        # The shorter waits are for the tests of silent minions.
         self.master = lab.master(
             relay=False,
             pillar_cache=True,
             pillar_safe_render_error=False,
+            timeout=3,
             gather_job_timeout=5,
+            nodegroups={"tiered": "I@db:host:*"},
+            peer_run={".*": ["saltutil.rollout"]},
         )
         self.master.serve([*own_files(), *runner_files()])
         self.master.write("_modules/probe.py", (REPO / "tests/lab/probe.py").read_text())
         self.master.write("_modules/only_prod.py", "def here(): return True", env="prod")
         self.master.write("top.sls", TOP)
         self.master.start()
-        self.minions = [lab.minion(self.master).launch() for _ in range(3)]
+        self.minions = [lab.minion(self.master).launch() for _ in range(2)]
         self.delivered = self.master.command("salt_run", "saltutil.sync_runners").value()
         self.ids = [minion.ready().id for minion in self.minions]
         self.first = self.roll("*")
@@ -113,7 +125,7 @@ def test_it_sees_past_warm_caches_at_one_compile_each(site):
         master.write("app.sls", "site: {{ salt['lookup.site']() }}", tree="pillar")
         before = master.compiles()
         result = site.roll("*")
-        assert master.compiles() - before == 3, action
+        assert master.compiles() - before == 2, action
         assert result["master"]["synced"] == ["modules.lookup"]
         changes = {"pillar": ["site"], "grains": [], "synced": ["modules.lookup"], "removed": []}
         assert result["live"] == dict.fromkeys(site.ids, changes), result["summary"]
@@ -160,56 +172,135 @@ def test_a_broken_pillar_stops_at_max_failures_and_one_run_mends_it(site):
 
 @pytest.mark.one_line(3006)
 def test_a_slow_minion_holds_one_place_and_ctrl_c_says_where_it_stood(site, tmp_path):
-    slow, *others = site.ids
+    slow, other = site.ids
     with site.gate(slow, tmp_path) as reached:
         process = site.watch("*", "batch=2")
-        lines = [process.stdout.readline().split(":")[:2] for _ in others]
-        assert sorted([head.split()[1], status] for head, status in lines) == [
-            [name, " live"] for name in others
-        ]
+        assert process.stdout.readline().startswith(f"[1/2] {other}: live")
         reached()
         process.send_signal(signal.SIGINT)
         out, _ = process.communicate(timeout=60)
     assert process.returncode == 1
-    assert "Minions: 2 of 3 live, 1 unfinished" in out
+    assert "Minions: 1 of 2 live, 1 unfinished" in out
     assert f"Unfinished: {slow}" in out
     until(lambda: not site.minions[0].call("saltutil.running"), "the job to end")
 
 
 @pytest.mark.one_line(3007)
 def test_silent_minions_are_named_and_hold_up_nobody(site, tmp_path):
-    stalled, frozen, healthy = site.minions
+    stalled, healthy = site.minions
     with contextlib.ExitStack() as stack:
         reached = stack.enter_context(site.gate(stalled.id, tmp_path))
-        stack.callback(frozen.signal, signal.SIGCONT)
         stack.callback(stalled.signal, signal.SIGCONT)
-        frozen.signal(signal.SIGSTOP)
-        command = rollout(site.master, "*", "batch=2", "timeout=8")
+        # A name that is no minion's counts as a minion that is down.
+        target = f"L@{stalled.id},{healthy.id},mistyped"
+        command = rollout(site.master, target, "batch=2", "timeout=20")
         reached()
         stalled.signal(signal.SIGSTOP)
         result = command.result()
     assert not result.ok
     assert list(result.value["live"]) == [healthy.id]
-    assert result.value["no_answer"][frozen.id] == "it did not answer a ping"
+    assert result.value["no_answer"]["mistyped"] == "it did not answer a ping"
     assert "did not return" in result.value["no_answer"][stalled.id]
     until(lambda: not stalled.call("saltutil.running"), "the job to end")
 
 
+@pytest.mark.one_line(3006)
+def test_then_checks_each_minion_before_the_next_starts(site, tmp_path):
+    site.master.pillar(key=SECRET)
+    states = {
+        "good": {"file.managed": [{"name": f"{tmp_path}/out"}, {"contents_pillar": "key"}]},
+        "bad": {"test.fail_without_changes": [{"comment": SECRET}]},
+    }
+    site.master.write("checked.sls", states)
+    then = "then=[test.true, {state.apply: [checked, {queue: True}]}, test.ping]"
+    result = site.roll("*", then, "batch=1", "max_failures=1")
+    ((failed, calls),) = result["then"].items()
+    assert [call["passed"] for call in calls] == [True, False, None]
+    assert calls[1]["states"] == {"succeeded": 1, "changed": 1, "failed": 1, "failed_ids": ["bad"]}
+    assert result["failed"] == {failed: f"state.apply failed in bad; see job {calls[1]['jid']}"}
+    assert sorted([failed, *result["not_tried"]]) == site.ids
+    assert "The master still serves this push" in result["summary"]
+    assert (tmp_path / "out").read_text().strip() == SECRET
+    assert SECRET not in json.dumps(result)
+
+
 @pytest.mark.one_line(3007)
-def test_a_listed_name_that_is_no_minion_fails_the_rollout(site):
-    result = site.roll(f"L@{site.ids[0]},mistyped")
-    assert (result["retcode"], list(result["live"])) == (1, site.ids[:1])
-    assert result["no_answer"] == {"mistyped": "it did not answer a ping"}
+def test_then_goes_on_while_the_minion_runs_it_and_ends_when_it_falls_silent(site, tmp_path):
+    minion = site.minions[0]
+    flag = tmp_path / "gate"
+    command = rollout(site.master, minion.id, f"then={{probe.paused: [{flag}, test.true]}}")
+    until(flag.exists, "the function to start")
+    with salt.utils.event.get_master_event(site.master.opts, site.master.opts["sock_dir"]) as bus:
+        # The second check shows that the answer to the first has kept the job alive.
+        for _ in range(2):
+            assert bus.get_event(120, "salt/job/*/new", match_type="fnmatch")
+    assert command.process.poll() is None
+    minion.signal(signal.SIGSTOP)
+    try:
+        result = command.result().value
+    finally:
+        minion.signal(signal.SIGCONT)
+        flag.unlink()
+    assert "is not seen to run" in result["no_answer"][minion.id]
+    until(lambda: not minion.call("saltutil.running"), "the job to end")
+
+
+def test_a_grant_of_the_runner_does_not_give_then(site, tmp_path):
+    minion = site.minions[0]
+    arguments = [minion.id, f"then={{file.touch: [{tmp_path}/touched]}}"]
+    result = minion.call("publish.runner", "saltutil.rollout", arg=arguments, timeout=120)
+    assert "saltutil.then_callers" in result["error"]
+    assert not (tmp_path / "touched").exists()
 
 
 @pytest.mark.one_line(3008)
-def test_a_state_fails_when_the_rollout_does_and_keeps_the_top_file(site):
+def test_every_pillarenv_leaves_the_pillar_cache(site):
+    minion = site.minions[0]
+    site.master.write("top.sls", {"prod": {"*": ["app"]}}, tree="pillar", env="prod")
+    site.master.write("app.sls", {"version": "old"}, tree="pillar", env="prod")
+    site.master.deploy("show.sls", "{{ pillar.version }}: test.nop")
+    try:
+        assert list(minion.call("state.show_sls", "show", pillarenv="prod")) == ["old"]
+        site.master.write("app.sls", {"version": "new"}, tree="pillar", env="prod")
+        site.live(minion.id, "saltenv=base")
+        assert list(minion.call("state.show_sls", "show", pillarenv="prod")) == ["new"]
+    finally:
+        site.master.path("top.sls", tree="pillar", env="prod").unlink()
+
+
+@pytest.mark.skipif(SALT_LINE < 3008, reason="resources came with 3008")
+def test_a_resource_is_no_minion(site):
+    master = site.master
+    minion, other = site.minions
+    master.write("_resources/box/__init__.py", RESOURCE)
+    master.write("_resources/box/modules/test.py", "def ping(): return True")
+    master.write(
+        "app.sls",
+        f"{{% if grains.id == '{minion.id}' %}}resources: {{box: {{}}}}{{% endif %}}",
+        tree="pillar",
+    )
+    master.clear_list_cache()
+    try:
+        minion.call("saltutil.sync_all", wait=True, clean_pillar_cache=True)
+        assert master.target("box1").call("test.ping") is True
+        assert list(site.live(f"not {other.id}", "saltenv=base")) == [minion.id]
+    finally:
+        shutil.rmtree(master.path("_resources"))
+        master.pillar()
+        master.clear_list_cache()
+        minion.call("saltutil.sync_all", wait=True, clean_pillar_cache=True)
+
+
+@pytest.mark.one_line(3008)
+def test_a_state_under_sudo_fails_when_the_rollout_does_and_keeps_the_top_file(site):
     minion = site.minions[1]
     site.master.pillar(tier="prod")
     good = example("rollout-state", {"web*": minion.id})
     bad = "nobody: {salt.runner: [{name: saltutil.rollout}, {target: nobody}]}"
     site.master.deploy("release.sls", f"{bad}\n{good}")
-    result = site.master.command("salt_run", "state.orchestrate", "release").result()
+    result = site.master.command(
+        "salt_run", "state.orchestrate", "release", SUDO_USER="ann"
+    ).result()
     (states,) = result.value["data"].values()
     states = {state["__id__"]: state for state in states.values()}
     assert not result.ok
@@ -240,7 +331,7 @@ def test_bad_input_exits_non_zero_and_touches_nothing(site):
 
 @pytest.mark.one_line(3007)
 def test_a_dry_run_reports_what_is_pending_and_changes_no_minion(site):
-    minion = site.minions[2]
+    minion = site.minions[1]
     site.live(minion.id)
     site.master.pillar(dry=SECRET)
     site.master.write("_modules/dry.py", "def here(): return True")
@@ -255,16 +346,18 @@ def test_a_dry_run_reports_what_is_pending_and_changes_no_minion(site):
 
 @pytest.mark.one_line(3008)
 def test_expect_is_judged_on_the_minion(site):
-    minion = site.minions[2]
+    minion = site.minions[1]
     site.master.pillar(db={"host": "here"})
-    assert list(site.live(minion.id, "expect=[modules.probe, 'I@db:host:*']")) == [minion.id]
+    assert list(site.live(minion.id, "expect=[modules.probe, 'I@db:host:*', N@tiered]")) == [
+        minion.id
+    ]
     result = site.roll(minion.id, "expect=modules.absent", "timeout=3", "saltenv=base")
     assert "modules.absent" in result["failed"][minion.id]
 
 
 @pytest.mark.one_line(3006)
 def test_once_is_enough_when_only_the_new_environment_meets_expect(site):
-    minion = site.minions[2]
+    minion = site.minions[1]
     site.master.pillar(tier="prod")
     assert list(site.live(minion.id, "expect=modules.only_prod", "timeout=16")) == [minion.id]
 
@@ -286,6 +379,10 @@ def test_a_push_goes_live_from_git_and_a_new_branch_is_served(fleet):
     rollout(fleet.master, "*", f"commit={commit}").value()
     assert minion.call("one.says") == ["one", "tower-one"]
     commit = fleet.release("feature", "feature")
+    unmerged = rollout(fleet.master, "*", f"commit={commit}").result()
+    assert not unmerged.ok
+    assert "was it merged?" in unmerged.value["error"]
+    assert unmerged.value["revisions"][0]["environments"]["feature"] == commit
     rollout(fleet.master, "*", "saltenv=feature", f"commit={commit[:8]}").value()
     assert minion.call("feature.says") == ["one", "tower-one"]
 
@@ -367,3 +464,55 @@ def test_it_says_so_when_the_master_is_down():
         master = lab.master(relay=False, runner_dirs=[str(REPO / "_runners")])
         (master.root / "cache/proc").mkdir(parents=True)  # as a master that has run leaves it
         assert "the master is not running" in rollout(master, "*").error()
+
+
+def started_with_runner(master):
+    """Start a master that has the runner, and serves saltutil-wait."""
+    master.configure(runner_dirs=[str(REPO / "_runners")], timeout=3, gather_job_timeout=5)
+    master.serve(own_files())
+    return master.launch()
+
+
+def add_dead_minion(master, name, like):
+    keys = master.root / "pki/minions"
+    shutil.copy(keys / like.id, keys / name)
+
+
+@pytest.mark.one_line(3006)
+def test_without_the_data_cache_it_targets_rightly_and_outlives_the_master(tmp_path):
+    with Lab() as lab:
+        master = started_with_runner(lab.master(relay=False, minion_data_cache=False)).ready()
+        master.write("_modules/probe.py", (REPO / "tests/lab/probe.py").read_text())
+        minion = lab.minion(master, grains={"role": "web"}).start()
+        add_dead_minion(master, "db1", like=minion)
+        assert list(rollout(master, "minion* and G@role:web").value()["live"]) == [minion.id]
+        nobody = rollout(master, "minion* and G@role:db").result().value
+        assert nobody["error"] == "no minion matches the target"
+
+        flag = tmp_path / "gate"
+        command = rollout(master, "minion*", f"then={{probe.paused: [{flag}, test.true]}}")
+        until(flag.exists, "the function to start")
+        master.kill()
+        result = command.result()
+        assert not result.ok
+        assert "master" in result.value["error"]
+        assert list(result.value["unfinished"]) == [minion.id]
+
+
+@pytest.mark.one_line(3006)
+def test_behind_a_syndic():
+    with Lab() as lab:
+        upper = started_with_runner(lab.master(relay=False, order_masters=True))
+        lower = lab.master(relay=False, fileserver_list_cache_time=600)  # It never expires here.
+        syndic = Syndic(upper, lower)
+        started_with_runner(lower).ready()
+        upper.ready()
+        minion = lab.minion(lower).launch()
+        syndic.launch().ready(minion.ready().deliver())
+        add_dead_minion(lower, "dead", like=minion)
+
+        result = rollout(upper, "*").result().value
+        assert list(result["live"]) == [minion.id], result["summary"]
+        assert result["no_answer"] == {"dead": "it did not answer a ping"}
+        assert result["retcode"] == 1
+        assert f"{minion.id} took pillar from another master" in result["warning"]

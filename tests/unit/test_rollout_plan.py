@@ -2,7 +2,7 @@
 
 import pytest
 
-from _runners._rollout_plan import Outcome
+from _runners._rollout_plan import Outcome, Use
 from _runners._rollout_report import Report, line
 from tests.lab.simulation import (
     ONE_ENVIRONMENT,
@@ -150,6 +150,13 @@ def test_a_release_that_stays_older_follows_a_move_before_expect():
     assert run.each("expect")[2:] == [None, None, None, ["modules.new"]]
     assert run.line == "m: live: pillar tier; synced modules.new"
     assert not run.plan.compared
+
+
+def test_for_commit_an_older_release_is_asked_which_environments_it_uses():
+    asked = [Answer("dev"), Answer({"prod": ["app"]})]
+    assert Run([REFUSED, IS_OLDER, older(), *asked], commit="abcdef0").plan.use == Use(
+        ("prod",), "dev"
+    )
 
 
 def test_an_older_release_gets_one_more_try_because_its_failure_may_mend_itself():
