@@ -21,8 +21,7 @@ from . import _rollout_git as git
 from ._rollout_arguments import Call, Settings, expand_nodegroups
 from ._rollout_expect import conditions
 from ._rollout_fleet import RollCall
-from ._rollout_plan import Use
-from ._rollout_report import Report, some
+from ._rollout_plan import Use, some
 
 _GIT_LOCK_SECONDS = 120
 # A list that has been locked for longer was left by a process that died.
@@ -44,6 +43,10 @@ class Master:
         if settings.expect:
             conditions(settings.expect)
         self.opts = opts
+        # What prepare finds. If it fails, those that it has got to are still filled in.
+        self.revisions: list[dict[str, object]] = []
+        self.changes: dict[str, list[str]] = {"synced": [], "removed": []}
+        self.warnings: list[str] = []
         self.served: Served
         self._settings = settings
         self._stock_functions = stock_functions
@@ -76,12 +79,12 @@ class Master:
         """Name the syndics that have ever returned a job here, and still have a key."""
         return {key for key in self._keys if os.path.exists(f"{self.opts['syndic_dir']}/{key}")}
 
-    def prepare(self, report: Report) -> None:
+    def prepare(self) -> None:
         """Return once the master serves, and compiles pillar with, all that was pushed before."""
         opts = self.opts
         lock_seconds = math.ceil(self._settings.timeout or _GIT_LOCK_SECONDS)
         self._remotes = git.fetch_all(opts, lock_seconds)
-        report.revisions = [remote.revisions() for remote in self._remotes]
+        self.revisions = [remote.revisions() for remote in self._remotes]
         self.check_commits(None)
 
         server = salt.fileserver.Fileserver(opts)
@@ -91,10 +94,9 @@ class Master:
         self.served = Served(server)
         if "base" in self.served.environments:
             changes = extmods.sync(opts, server, extmods.forms(self._stock_functions))
-            report.master_synced = changes.synced
-            report.master_removed = changes.removed
+            self.changes = {"synced": list(changes.synced), "removed": list(changes.removed)}
             if changes.imported:
-                report.warnings.append(
+                self.warnings.append(
                     f"{some(changes.imported)} changed, and the master's workers keep the old code "
                     "of what they have loaded with 'import'. If pillar depends on it, restart the "
                     "master and roll out again"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from ._rollout_arguments import Call, Settings
@@ -17,7 +17,6 @@ from ._rollout_arguments import Call, Settings
 _MAX_SYNCS = 5
 _UNSETTLED = f"its modules still changed after {_MAX_SYNCS} syncs; its top file does not settle"
 _LONGEST_PAUSE = 4
-_STATES_IN_A_CAUSE = 5
 
 Status = Literal["live", "pending", "failed", "no_answer", "unfinished", "not_tried"]
 
@@ -328,6 +327,13 @@ def _whole_seconds(left: float, limit: float) -> float:
     return min(max(math.ceil(left), 1), limit)
 
 
+def some(names: Sequence[str], limit: int = 10) -> str:
+    text = ", ".join(names[:limit])
+    if len(names) > limit:
+        text += f" and {len(names) - limit} more"
+    return text
+
+
 def _for_older(call: Call, *refused: str) -> Call:
     """Leave out the arguments that an older release would refuse."""
     names = [name for name in call.kwargs if name not in ("served", *refused)]
@@ -364,10 +370,7 @@ def _is_unavailable(function: str, reply: Reply) -> bool:
 def _then_fault(call: Call, reply: Reply, failed_states: list[str]) -> str:
     """Say how a function failed, without a word of its return, which can quote pillar."""
     if failed_states:
-        shown = ", ".join(failed_states[:_STATES_IN_A_CAUSE])
-        if len(failed_states) > _STATES_IN_A_CAUSE:
-            shown += f" and {len(failed_states) - _STATES_IN_A_CAUSE} more"
-        return f"{call.function} failed in {shown}"
+        return f"{call.function} failed in {some(failed_states)}"
     if reply.value is False:
         return f"{call.function} returned False"
     if _is_unavailable(call.function, reply):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import importlib
+import logging
 import os
 import sys
 import types
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     __salt__: dict[str, types.FunctionType]
 
 __virtualname__ = "saltutil"
+
+log = logging.getLogger(__name__)
 
 
 def __virtual__() -> str:
@@ -90,7 +93,22 @@ def rollout(*args: object, **kwargs: object) -> dict[str, object]:
     result: dict[str, object] = run(dict(__opts__), names, tag, args, kwargs, caller)
     # salt-run takes its exit code from the result, but a salt.runner state looks here.
     __context__["retcode"] = result["retcode"]
+    if __opts__.get("__cli") == "salt-run" and "__jid_event__" in job:
+        _outlive_the_master(job["__jid_event__"].event)
     return result
+
+
+def _outlive_the_master(events: Any) -> None:
+    """Salt fires the result before it prints it, and prints nothing if the master has died."""
+    fire = events.fire_event
+
+    def try_to_fire(data: object, tag: str) -> None:
+        try:
+            fire(data, tag)
+        except Exception as exc:  # Each transport raises its own library's errors.
+            log.warning("Could not fire %s: %s: %s", tag, type(exc).__name__, exc)
+
+    events.fire_event = try_to_fire
 
 
 def _sibling(name: str) -> types.ModuleType:

@@ -1,8 +1,9 @@
 """Measure ``saltutil.rollout`` beside the orchestration: ``python -m benchmarks.fleet``.
 
-The real part has one master with gitfs, git_pillar and salt-tower, and 50 modules. Each round
-pushes a commit that adds a module and changes pillar, and times the whole ``salt-run``; the two
-ways take turns. The simulated part times the runner's own decisions and report, with no daemon.
+The real part has one master with gitfs, git_pillar and salt-tower, 50 modules and two
+environments. Each round pushes a commit and times the whole ``salt-run``; the ways take turns.
+The floor is what the master's workers spend on a ping and a waiting ``refresh_pillar``. The
+simulated part times the runner's own decisions and report, with no daemon.
 """
 
 import argparse
@@ -12,86 +13,129 @@ import random
 import statistics
 import time
 import tracemalloc
+import uuid
 
 import psutil
 import salt.version
 
-from _runners import _rollout_report as report
+from _runners._rollout_run import Report, line
 from tests.lab import Lab
 from tests.lab.fleet import Fleet, rollout
-from tests.lab.simulation import TWO_ENVIRONMENTS, Answer, SimulatedBus, details, simulate
+from tests.lab.simulation import PING, TWO_ENVIRONMENTS, Answer, SimulatedBus, details, simulate
 
 MODULE = "def number():\n    return {}\n" + "# padding\n" * 200
+RELEASE = "def says(): return dict(module='{}', pillar=__pillar__['release'])"
+# For each kind of push, the most that the runner may take: of the floor's processor time, and at
+# 16 minions of the orchestration's time.
+TARGETS = {"pillar": (1.6, 0.65), "module": (2.6, 1.0)}
 
 
 def row(*cells):
-    print("| " + " | ".join(f"{cell:>16}" for cell in cells) + " |", flush=True)
+    print("| " + " | ".join(f"{cell:>14}" for cell in cells) + " |", flush=True)
 
 
-def processor_seconds(master):
-    family = psutil.Process(master.process.pid).children(recursive=True)
-    return sum(sum(process.cpu_times()[:4]) for process in family)
+def worker_seconds(master):
+    family = psutil.Process(master.process.pid).children()
+    family += [grandchild for child in family for grandchild in child.children()]
+    workers = [process for process in family if "MWorker" in " ".join(process.cmdline())]
+    assert workers, "no process is named as a worker; is setproctitle installed?"
+    return sum(sum(process.cpu_times()[:4]) for process in workers)
 
 
-def timed(fleet, name, start):
-    """Push, roll out, and return the seconds, the compiles and the master's processor time."""
-    # Drop the last round's module, so that there are as many in every round.
-    for path in fleet.work.glob("salt/_modules/release_*.py"):
-        path.unlink()
-    commit = fleet.release(name)
-    compiles, processor = fleet.master.compiles(), processor_seconds(fleet.master)
-    result = start(commit).result()
-    used = fleet.master.compiles() - compiles, processor_seconds(fleet.master) - processor
+def push(fleet, kind, name):
+    """Push a commit that changes pillar, and for "module" a module too. Return its hash."""
+    files = {"pillar/app.sls": {"release": name}}
+    if kind == "module":
+        files["salt/_modules/release.py"] = RELEASE.format(name)
+    return fleet.push(files)
+
+
+def floor(fleet, commit):
+    for call in (["test.ping"], ["saltutil.refresh_pillar", "wait=True"]):
+        result = fleet.master.command("salt_main", "--static", "--timeout=120", "*", *call).result()
+        assert result.ok, result.value
+    return result
+
+
+def orchestration(fleet, commit):
+    return fleet.roll_out(f"{{commit: '{commit}'}}").result()
+
+
+def runner(fleet, commit):
+    return rollout(fleet.master, "*", f"commit={commit}").result()
+
+
+def timed(fleet, way, kind, name):
+    """Push and roll out. Return the seconds, the compiles and the workers' processor time."""
+    if way is floor:
+        commit = push(fleet, "pillar", name)
+        fleet.master.command("salt_run", "git_pillar.update").value()
+    else:
+        commit = push(fleet, kind, name)
+    compiles = fleet.master.compiles()
+    processor = worker_seconds(fleet.master)
+    result = way(fleet, commit)
+    processor = worker_seconds(fleet.master) - processor
+    compiles = fleet.master.compiles() - compiles
     assert result.ok, result.value
-    jobs = [minion.begin(f"{name}.says") for minion in fleet.minions]
-    assert all(job.value()[0] == name for job in jobs)
-    return result.seconds, *used
+    for job in [minion.begin("release.says") for minion in fleet.minions]:
+        assert job.value()["pillar"] == job.value()[kind] == name
+    return result.seconds, compiles, processor
+
+
+def medians(fleet, ways, kind, rounds):
+    samples = {way: [] for way in ways}
+    for _ in range(rounds):
+        for way in ways:
+            samples[way].append(timed(fleet, way, kind, f"release-{uuid.uuid4().hex}"))
+    return [list(map(statistics.median, zip(*samples[way], strict=True))) for way in ways]
 
 
 def real(counts, rounds):
     with Lab(lean=False) as lab:
         fleet = Fleet(lab, "fleet", runner=True, worker_threads=5)
-        fleet.push({f"salt/_modules/m{n}.py": MODULE.format(n) for n in range(49)})
-        ways = {
-            "orchestration": lambda commit: fleet.roll_out(f"{{commit: '{commit}'}}"),
-            "runner": lambda commit: rollout(fleet.master, "*", f"commit={commit}"),
-        }
+        modules = {f"salt/_modules/m{number}.py": MODULE.format(number) for number in range(49)}
+        fleet.push({**modules, "salt/_modules/release.py": RELEASE.format("first")})
         empty = [fleet.master.command("salt_run", "test.arg").result() for _ in range(3)]
         print(f"An empty salt-run takes {statistics.median(each.seconds for each in empty):.2f} s")
-        print("Pairs are runner / orchestration. The target for one minion is a ratio of 0.65.")
-        row("Minions", "Seconds", "Ratio", "Compiles", "Master CPU, s")
+        print("Seconds and compiles are runner / orchestration. Workers' CPU is runner / floor.")
+        row("Minions", "Push", "Seconds", "Ratio (target)", "Compiles", "CPU, s", "Ratio (target)")
         for count in sorted(counts):
             fleet.grow(count - len(fleet.minions), pillarenv="base")
-            rollout(fleet.master, "*").value()  # Neither way pays for a first sync or the hook.
-            samples = {way: [] for way in ways}
+            rollout(fleet.master, "*").value()  # No way pays for a first sync or the hook.
             # A small fleet is quick to measure, and its times vary the most.
-            for number in range(rounds or (7 if count == 1 else 3 if count < 16 else 2)):
-                for way, start in ways.items():
-                    samples[way].append(timed(fleet, f"release_{way}_{count}_{number}", start))
-            old, new = (
-                [statistics.median(column) for column in zip(*samples[way], strict=True)]
-                for way in ways
-            )
-            pairs = [f"{a:.3g} / {b:.3g}" for a, b in zip(new, old, strict=True)]
-            row(count, pairs[0], f"{new[0] / old[0]:.2f}", *pairs[1:])
+            repeats = rounds or (3 if count < 16 else 2)
+            ((_, _, least),) = medians(fleet, [floor], "pillar", repeats)
+            for kind, (of_floor, of_time) in TARGETS.items():
+                new, old = medians(fleet, [runner, orchestration], kind, repeats)
+                row(
+                    count,
+                    kind,
+                    f"{new[0]:.3g} / {old[0]:.3g}",
+                    f"{new[0] / old[0]:.2f}" + (f" ({of_time})" if count == 16 else ""),
+                    f"{new[1]:g} / {old[1]:g}",
+                    f"{new[2]:.3g} / {least:.3g}",
+                    f"{new[2] / least:.2f} ({of_floor})",
+                )
 
 
 def simulated_rollout(count):
     """Roll out to minions that take 1 to 5 s, of which 1% are down and 1% fail."""
     chance = random.Random(1)
 
-    def answer(minion, function, arguments):
-        if function == "test.ping":
+    def answer(minion, call):
+        if call == PING:
             return None if minion.endswith("00") else Answer(True, seconds=chance.random())
         if minion.endswith("01"):
             return Answer("ERROR: the pillar failed to render", ok=False)
-        changed = details(["release"], ["modules.new"]) if "refresh" not in arguments else details()
+        changed = details() if "refresh" in call.kwargs else details(["release"])
         return Answer(changed, seconds=chance.uniform(1, 5))
 
     bus = SimulatedBus([f"minion{number:06}" for number in range(count)], answer)
-    fleet = simulate(bus, TWO_ENVIRONMENTS, lambda minion, outcome, _: report.line(minion, outcome))
-    result = report.result(fleet.window.final_outcomes())
-    assert len(result["live"]) == count * 98 // 100
+    fleet = simulate(bus, TWO_ENVIRONMENTS, lambda minion, outcome, _: line(minion, outcome))
+    report = Report()
+    report.outcomes = fleet.window.final_outcomes()
+    assert len(report.result()["live"]) == count * 98 // 100
 
 
 def simulated(counts):
@@ -113,8 +157,8 @@ def simulated(counts):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minions", type=int, nargs="+", default=[1, 4, 16])
-    parser.add_argument("--rounds", type=int, help="default: 7 for one minion, fewer for more")
+    parser.add_argument("--minions", type=int, nargs="+", default=[1, 16])
+    parser.add_argument("--rounds", type=int, help="default: 3, and 2 from 16 minions")
     parser.add_argument("--only", choices=["real", "simulated"])
     options = parser.parse_args()
     versions = f"Salt {salt.version.__version__}, Python {platform.python_version()}"

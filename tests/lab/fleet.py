@@ -51,12 +51,14 @@ class Fleet:
             self.master.command("salt_run", "saltutil.sync_runners").value()
 
     def push(self, files, branch="main"):
+        """Push one commit, and return its hash."""
         if self.work.exists():
             run("git", "checkout", "-B" if branch != "main" else "-q", branch, cwd=self.work)
         for name, content in files.items():
             write(self.work / name, content)
         commit(self.work)
         run("git", "push", "--force", self.url, branch, cwd=self.work)
+        return run("git", "rev-parse", "HEAD", cwd=self.work).strip()
 
     def grow(self, count, **config):
         new = [self.lab.minion(self.master, **config).launch() for _ in range(count)]
@@ -70,8 +72,8 @@ class Fleet:
         Return its hash.
         """
         module = "def says(): return [__pillar__['release'], __pillar__['label']]"
-        self.push({f"salt/_modules/{name}.py": module, "pillar/app.sls": {"release": name}}, branch)
-        return run("git", "rev-parse", "HEAD", cwd=self.work).strip()
+        files = {f"salt/_modules/{name}.py": module, "pillar/app.sls": {"release": name}}
+        return self.push(files, branch)
 
     def roll_out(self, settings="{}"):
         """Start the orchestration, which needs no runner."""

@@ -3,7 +3,7 @@
 import pytest
 
 from _runners._rollout_plan import Outcome, Use
-from _runners._rollout_report import Report, line
+from _runners._rollout_run import Report, line
 from tests.lab.simulation import (
     ONE_ENVIRONMENT,
     PING,
@@ -265,7 +265,7 @@ def test_the_summary_ends_with_the_failures():
         "c": Outcome("failed", "broken"),
         "d": Outcome("not_tried"),
     }
-    known = {"stopped": "enough", "master_synced": ["pillar.new"], "master_removed": ["pillar.old"]}
+    known = {"stopped": "enough", "master": {"synced": ["pillar.new"], "removed": ["pillar.old"]}}
     assert result(outcomes, **known)["summary"].splitlines() == [
         "Minions: 1 of 4 live, 1 not tried, 2 failed",
         "Master: synced pillar.new; removed pillar.old",
