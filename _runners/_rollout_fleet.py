@@ -18,6 +18,7 @@ import heapq
 import itertools
 import logging
 import queue
+import re
 import socket
 import threading
 import time
@@ -40,6 +41,10 @@ _TICK = 0.2
 _CONNECT_SECONDS = 10
 # A publish queues behind the pillar compiles of the minions that are already working.
 _PUBLISH_SECONDS = 60
+# Each syndic on the way up puts its own name in front. Before 3008, the rest is only the jid.
+_FORWARDED = re.compile(
+    r"(syndic/(?P<syndic>[^/]+)/)+(salt/job/)?(?P<jid>[0-9]{20}(_[0-9]+)?)(/new)?"
+)
 _NO_MASTER = "cannot reach the master's event bus; is the master running, and as this user?"
 
 
@@ -413,14 +418,13 @@ class Bus:
             self._listening.set()
 
     def _keep(self, tag: str, data: object) -> None:
-        if not isinstance(data, Mapping) or str(data.get("fun")) not in self._functions:
+        if not isinstance(data, Mapping):
             return
         jid = str(data.get("jid"))
         minion = str(data.get("id"))
-        if tag == f"salt/job/{jid}/ret/{minion}":
+        if tag == f"salt/job/{jid}/ret/{minion}" and str(data.get("fun")) in self._functions:
             ok = data.get("retcode") == 0 and data.get("success", True) is True
             self._heard.put(Return(jid, minion, ok, data.get("return")))
-        elif tag.startswith("syndic/") and tag.endswith(f"/salt/job/{jid}/new"):
-            # Each syndic on the way up puts its own name in front, so the last is the sender.
-            syndic = tag.removesuffix(f"/salt/job/{jid}/new").rpartition("/")[2]
-            self._heard.put(Forwarded(jid, syndic, [str(name) for name in data["minions"]]))
+        elif (found := _FORWARDED.fullmatch(tag)) and isinstance(data.get("minions"), list):
+            minions = [str(name) for name in data["minions"]]
+            self._heard.put(Forwarded(found["jid"], found["syndic"], minions))

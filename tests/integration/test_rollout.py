@@ -499,7 +499,7 @@ def test_without_the_data_cache_it_targets_rightly_and_outlives_the_master(tmp_p
         assert list(result.value["unfinished"]) == [minion.id]
 
 
-@pytest.mark.one_line(3006)
+@pytest.mark.one_line(3007)
 def test_behind_a_syndic():
     with Lab() as lab:
         upper = started_with_runner(lab.master(relay=False, order_masters=True))

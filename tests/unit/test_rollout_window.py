@@ -1,9 +1,11 @@
 """Which minion starts when, on a simulated clock."""
 
+from unittest import mock
+
 import pytest
 from salt.exceptions import SaltClientError
 
-from _runners._rollout_fleet import Forwarded
+from _runners._rollout_fleet import Bus, Forwarded
 from tests.lab.simulation import PING, Answer, SimulatedBus, details, simulate
 
 LIVE, FAILS = Answer(details()), Answer("ERROR: broken", ok=False)
@@ -133,3 +135,13 @@ def test_a_publish_that_fails_starts_no_more():
             return super().publish(target, *rest)
 
     assert statuses(simulate(Refusing(), batch=1)) == ["live", "failed"] + ["not_tried"] * 4
+
+
+@pytest.mark.parametrize(
+    "tag", ["syndic/s/{}", "syndic/s/salt/job/{}/new", "syndic/above/syndic/s/salt/job/{}/new"]
+)
+def test_each_salt_lines_word_of_a_forwarded_job_is_understood(tag):
+    jid = "20260101000000000000"
+    bus = mock.Mock()
+    Bus._keep(bus, tag.format(jid), {"minions": ["behind"]})
+    bus._heard.put.assert_called_once_with(Forwarded(jid, "s", ["behind"]))
