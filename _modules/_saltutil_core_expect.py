@@ -44,6 +44,11 @@ def is_synced_name(condition: str) -> bool:
     return bool(_SYNCED_NAME.fullmatch(condition))
 
 
+def is_form(name: str) -> bool:
+    """Tell whether a minion on any Salt line syncs a module type, such as ``grains``."""
+    return name in _FORMS.split("|")
+
+
 def engines(match: str) -> set[str]:
     """Return the letters of the matchers in a compound match, such as G for ``G@role:web``."""
     return {word[0] for word in match.split() if _TERM.fullmatch(word)}

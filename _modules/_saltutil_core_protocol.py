@@ -97,6 +97,7 @@ class _Done(TypedDict):
 
 class Done(_Done, total=False):
     detail: str | None
+    dropped: Changes  # Those of the changed keys that are gone.
     unmet: list[str]
     fingerprint: str
 

@@ -74,6 +74,13 @@ def changed_keys(before: Snapshot, after: Snapshot) -> Changes:
     return changed
 
 
+def dropped_keys(before: Snapshot, after: Snapshot) -> Changes:
+    """Name those of the changed keys that were removed."""
+    changed = changed_keys(before, after)
+    held = {kind: {key[:_MAX_KEY_LENGTH] for key in keys} for kind, keys in after.items()}
+    return {kind: [key for key in keys if key not in held[kind]] for kind, keys in changed.items()}
+
+
 def differs(kind: str, before: object, after: object) -> bool:
     """Tell whether a ``pillar`` or the ``grains`` have changed."""
     changed = changed_keys(snapshot({kind: before}), snapshot({kind: after}))

@@ -21,7 +21,7 @@ from salt.minion import Minion, MinionManager
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_minion as private
 from ._saltutil_core_protocol import Done, EventData, Hello, Master, Opts, Outcome, Request
-from ._saltutil_core_report import changed_keys, fingerprint, snapshot
+from ._saltutil_core_report import changed_keys, dropped_keys, fingerprint, snapshot
 from ._saltutil_daemon_connection import (
     AT_ONCE,
     CLEAN,
@@ -267,7 +267,9 @@ class Hook:
         if outcome.outcome == protocol.FRESH:
             done["unmet"] = unmet_matches(minion.opts, request.get("expect", []))
             if before is not None:
-                done["changed"] = changed_keys(before, snapshot(minion.opts))
+                after = snapshot(minion.opts)
+                done["changed"] = changed_keys(before, after)
+                done["dropped"] = dropped_keys(before, after)
             if request.get("fingerprint"):
                 key = private.digest_key(minion.opts, request_id)
                 done["fingerprint"] = fingerprint(minion.opts.get("pillar"), key)

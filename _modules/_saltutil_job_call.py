@@ -25,6 +25,7 @@ from ._saltutil_core_protocol import Changes, Done, Request, Snapshot
 from ._saltutil_core_report import (
     RENDER_FAILED,
     changed_keys,
+    dropped_keys,
     keep_render_errors_out_of_logs,
     snapshot,
 )
@@ -111,6 +112,8 @@ class WaitingCall(contextlib.ExitStack):
         self._synced: list[str] = []
         self._removed: list[str] = []
         self._changes: list[Changes] = []
+        self._dropped: list[Changes] = []
+        self._digests: dict[str, str] = {}
         self._answers: list[Done] = []
         self._not_loaded: dict[str, str] = {}
         self._newly_not_loaded: set[str] = set()
@@ -193,11 +196,15 @@ class WaitingCall(contextlib.ExitStack):
 
     def _plan(self, plan: Plan, repeat: bool) -> Request:
         plan.open()
+        # A repeat waits for something newer than the rollout knew of.
+        if self._settings.served and not repeat:
+            plan.sync.source.vouched_for = self._settings.served
         if self._invocation.syncs:
             source = f"the sync from {source_name(self._opts)}, which is slow or down"
             self._deadline.run(plan.make, source)
         else:
             plan.make()
+        self._digests = plan.digests
         request = plan.request()
         request["clean_cache"] |= repeat
         request["keep"] = self._keeps
@@ -340,6 +347,7 @@ class WaitingCall(contextlib.ExitStack):
                 raise CommandExecutionError(f"{cause}. The refresh failed too: {exc}") from exc
             self._answers = refreshed.answers
             self._changes += refreshed.changes
+            self._dropped += [answer.get("dropped", {}) for answer in refreshed.answers]
         if cause:
             raise CommandExecutionError(cause)
 
@@ -402,7 +410,18 @@ class WaitingCall(contextlib.ExitStack):
             details["not_loaded"] = self._not_loaded
         if new := sorted(self._newly_not_loaded.intersection(self._not_loaded)):
             details["newly_not_loaded"] = new
-        return details
+        return {**details, **self._for_a_rollout()}
+
+    def _for_a_rollout(self) -> dict[str, object]:
+        """Show which code was synced, and which keys are gone. Only a rollout asks."""
+        if self._settings.served is None:
+            return {}
+        view = self._job.caller.outside.view()
+        dropped = {}
+        for kind in ("pillar", "grains"):
+            dropped[kind] = sorted({key for each in self._dropped for key in each.get(kind, ())})
+        code = {"digests": self._digests, "saltenv": view.saltenv, "pillarenv": view.pillarenv}
+        return {"code": code, "dropped": dropped}
 
     def _prediction(
         self, plan: Plan, request: Request, tree: Tree, verdict: Verdict
@@ -413,7 +432,9 @@ class WaitingCall(contextlib.ExitStack):
         if compiles(request):
             future["pillar"] = verdict.data.pillars[-1]
         held, key = self._held_by_daemon()
-        changed = changed_keys(held, snapshot(future, key))
+        predicted = snapshot(future, key)
+        changed = changed_keys(held, predicted)
+        self._dropped.append(dropped_keys(held, predicted))
         grains = changed["grains"]
         if not self._job.caller.in_daemon:
             grains = [name for name in grains if name not in _SHELL_GRAINS.split()]
@@ -427,7 +448,7 @@ class WaitingCall(contextlib.ExitStack):
         if verdict.newly_not_loaded:
             prediction["not_loaded"] = verdict.not_loaded(plan.sync.forms)
             prediction["newly_not_loaded"] = list(verdict.newly_not_loaded)
-        return prediction
+        return {**prediction, **self._for_a_rollout()}
 
     def _held_by_daemon(self) -> tuple[Snapshot, bytes]:
         """Return a snapshot of what the daemon holds, or else the job, and that snapshot's key."""

@@ -57,6 +57,7 @@ class Plan:
         self.events: dict[str, EventData] = {}
         self.top: Top | None = None  # Only if it is the top file that chooses the environments.
         self.doubt: str | None = None  # Why they may be too few to delete by.
+        self.digests: dict[str, str] = {}  # Of each synced environment, if a rollout has asked.
         self._invocation = invocation
         self._caller = caller
         self._environments = environments
@@ -85,6 +86,8 @@ class Plan:
                 invocation.context.pop(TOP_ENVS_KEY, None)
                 self.sync.source.clear_own_list_cache()
             self.result = invocation.stock(**self._surroundings())
+            if invocation.settings.served is not None and not self.sync.errors:
+                self.digests = {env: self.sync.source.digest(env) for env in self.sync.saltenvs}
         if self._caller.choice and self.sync.removals:  # A highstate has chosen the environments.
             self.doubt = recheck_top_file(self._caller.choice)
         self.sync.may_delete = not self.doubt

@@ -78,6 +78,27 @@ _RESOURCES_USE = {
     "salt.minion:Minion._register_resources_with_master": "_collect_resource_grains "
     "_send_req_async_main",
 }
+# The same for the runner, which checks these on the master before it does anything.
+_RUNNER_USES = {
+    # It finds its job's tag, user and events among the globals of Salt's saltutil runner.
+    "salt.client.mixins:SyncClientMixin.low": "__tag__ __user__ __jid_event__ __globals__",
+    "salt.utils.event:NamespacedEvent.fire_event": "event fire_event",
+    # It reads jobs off the master's bus, and guesses whom a target matches.
+    "salt.client:LocalClient.pub": "jid minions",
+    "salt.minion:SyndicManager._forward_events": "pretag syndic",
+    "salt.utils.minions:CkMinions.check_minions": "minions missing",
+    "salt.utils.minions:nodegroup_comp": "first_call",
+    # It fetches each git remote by itself, and waits for the locks of the file lists.
+    "salt.utils.gitfs:GitProvider.fetch": "gen_lock update _fetch",
+    "salt.utils.gitfs:GitProvider.gen_lock": "lock_type timeout poll_interval",
+    "salt.utils.gitfs:GitProvider.get_salt_working_dir": "",
+    "salt.utils.gitfs:GitFS.envs": "ignore_cache env_cache",
+    "salt.fileserver:check_file_list_cache": "w_lock",
+    "salt.fileserver:Fileserver.clear_file_list_cache": "fsbackend file_lists",
+    # It reads the master's files without a second fetch, and loads its external pillars.
+    "salt.fileserver:FSChan.__init__": "__fs_update",
+    "salt.loader:pillars": ".ext_pillar",
+}
 
 # What each call confirms as it runs.
 CALLED_BY_A_LOADER = "a function is called through LazyLoader._run_as"
@@ -102,13 +123,15 @@ def confirm(assumption: str, holds: object) -> None:
 
 
 @functools.cache
-def problems() -> tuple[str, ...]:
+def problems(on_master: bool = False) -> tuple[str, ...]:
     """Name each assumption in the tables that the installed Salt breaks."""
     has_resources = hasattr(importlib.import_module("salt.modules.saltutil"), "refresh_resources")
     found = []
     uses = list(_USES.items())
     if has_resources:
         uses += _RESOURCES_USE.items()
+    if on_master:
+        uses += _RUNNER_USES.items()
     for target, names in uses:
         module, _, name = target.partition(":")
         code = _code_of(module, name)

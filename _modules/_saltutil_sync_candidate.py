@@ -64,6 +64,7 @@ class Question(NamedTuple):
     compiled: Compiled | None = None  # From an earlier candidate. It holds for the same grains.
     environments: list[str] | None = None  # Those of the plan, if it is the top file that chooses.
     doubts_top: bool = False  # The top file is to be read even if the data are as they were.
+    on_master: bool = False
 
 
 class Verdict(NamedTuple):
@@ -214,6 +215,9 @@ class Candidate:
         if self.tree.lacks_proxy:
             # It may have raised only because it looked for the connection.
             trials = {name: t for name, t in trials.items() if not (t.raises and t.imported)}
+        if question.on_master:
+            # It may have raised only because it looked for a minion's grains or pillar.
+            trials = {name: t for name, t in trials.items() if not (t.raises and t.reads)}
         failing = {name: trial for name, trial in trials.items() if trial.reason}
         before = self._trials_before(failing, verdict)
         faults = []

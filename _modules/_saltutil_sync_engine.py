@@ -36,6 +36,7 @@ class Sync:
         self.source = Source(opts)
         self.workspace = Workspace(opts["extension_modules"], deadline)
         self.forms: list[str] = []  # The module types, such as "modules".
+        self.saltenvs: set[str] = set()
         self.errors: list[str] = []
         self.unknown_saltenvs: set[str] = set()
         self.writes: dict[str, str] = {}  # For each file that changes, its staged copy.
@@ -74,6 +75,7 @@ class Sync:
     ) -> tuple[list[str], bool]:
         """Plan one module type, in place of ``salt.utils.extmods.sync``. No file is touched."""
         self.forms.append(form)
+        self.saltenvs.update(decide.environments(saltenv))
         earlier = len(self.synced)
         if self._stopped:
             return [], False
@@ -234,6 +236,7 @@ class StockSync(Sync):
             return True
 
         self.forms.append(form)
+        self.saltenvs.update(decide.environments(saltenv))
         if form == "modules":
             extmod_whitelist = self._with_helpers(opts, saltenv, extmod_whitelist)
         sync = with_globals(salt.utils.extmods.sync, os=_guarded_os(opts, may_remove))

@@ -13,11 +13,17 @@ from salt.exceptions import SaltException
 from salt.utils.stringutils import to_bytes, to_str
 
 from . import _saltutil_sync_install as files
+from ._saltutil_core_expect import is_form
 from ._saltutil_core_protocol import Opts
-from ._saltutil_salt_master import SERVER_ERROR, confirms_absence, send_all
+from ._saltutil_salt_code import SUFFIXES
+from ._saltutil_salt_master import SERVER_ERROR, confirms_absence, download_error, send_all
 
 # gitfs fails a request when another worker makes one of its two cache folders at the same moment.
 _ATTEMPTS = 3
+# A digest has this many parts, each for its share of the names. One changed module therefore
+# costs hash requests for only a few others. Releases compare digests, so their form never changes.
+_PARTS = 16
+_PART_LENGTH = 8
 
 
 class SyncError(SaltException):  # type: ignore[misc]
@@ -60,6 +66,10 @@ class Source:
         self._listings: dict[str, list[str]] = {}
         self._environments: list[str] | None = None
         self._known: dict[str, bool] = {}
+        # By saltenv and path, the versions that need no further request.
+        self._versions: dict[str, dict[str, Version]] = {}
+        # By saltenv, the digests that a rollout has sent. Cached files that fit one are current.
+        self.vouched_for: Mapping[str, str] = {}
 
     @property
     def client(self) -> salt.fileclient.Client:
@@ -114,7 +124,10 @@ class Source:
         A listing can be 20 s old, and can hold files that the server is told to ignore. A path
         that the server confirms that it does not serve is left out, here and from the listing.
         """
-        found: dict[str, Version | None] = dict.fromkeys(paths)
+        if saltenv not in self._versions:
+            self._versions[saltenv] = self._vouched_versions(saltenv)
+        known = self._versions[saltenv]
+        found = {path: known.get(path) for path in paths}
         for _ in range(_ATTEMPTS):
             paths = [path for path, version in found.items() if version is None]
             if not paths:
@@ -124,7 +137,8 @@ class Source:
                 if isinstance(answer, Mapping) and answer.get("hsum"):
                     # A local gitfs gives the hash as bytes.
                     digest = to_str(answer["hsum"])
-                    found[path] = Version(path, saltenv, answer["hash_type"], digest)
+                    known[path] = Version(path, saltenv, answer["hash_type"], digest)
+                    found[path] = known[path]
                 elif confirms_absence(self.client, path, saltenv):
                     del found[path]
                     self._listings[saltenv].remove(path)
@@ -136,7 +150,7 @@ class Source:
         The hash is compared with this environment's own copy, never with the synced file: the
         environments of ``__env__`` share one hash cache, so a hash may be another one's.
         """
-        path = os.path.join(self._opts["cachedir"], "files", version.saltenv, version.path)
+        path = self._cached(version.saltenv, version.path)
         if files.digest(path, version.hash_type) == version.digest:
             return Copy(path, version.hash_type, version.digest)
         for _ in range(_ATTEMPTS):
@@ -145,8 +159,48 @@ class Source:
             # If it differs, either it was cut short, which Salt's client does not report, or the
             # hash is wrong. A second read that is seen to reach the end tells which.
             if digest and (digest == version.digest or digest == self._served_digest(version)):
+                self._versions[version.saltenv][version.path] = version._replace(digest=digest)
                 return Copy(path, version.hash_type, digest)
         return None
+
+    def digest(self, saltenv: str) -> str:
+        """Name the version of an environment's modules, as this sync has been served them.
+
+        It covers those that a whitelist leaves out, so that every minion gives the same one.
+        """
+        hashes = {}
+        hash_type = ""
+        for path, version in self.versions(saltenv, self._modules(saltenv)).items():
+            copy = self.fetch(version) if version else None
+            if copy is None:
+                raise SyncError(download_error(path, saltenv))
+            hashes[path] = copy.digest
+            hash_type = copy.hash_type
+        return f"{hash_type}:{''.join(_parts(hashes))}"
+
+    def _vouched_versions(self, saltenv: str) -> dict[str, Version]:
+        """Take the versions from the file cache, where they fit a part of the rollout's digest."""
+        hash_type, _, served = str(self.vouched_for.get(saltenv)).partition(":")
+        if hash_type not in hashlib.algorithms_guaranteed:
+            return {}
+        hashes = {}
+        for path in self._modules(saltenv):
+            hashes[path] = files.digest(self._cached(saltenv, path), hash_type) or ""
+        held = _parts(hashes)
+        versions = {}
+        for path, digest in hashes.items():
+            part = _part_of(path)
+            if served.startswith(held[part], part * _PART_LENGTH):
+                versions[path] = Version(path, saltenv, hash_type, digest)
+        return versions
+
+    def _modules(self, saltenv: str) -> list[str]:
+        """List the files of the module types that minions sync."""
+        paths = [path for path in self.listing(saltenv) if path.endswith(SUFFIXES)]
+        return [path for path in paths if is_form(path[1:].partition("/")[0])]
+
+    def _cached(self, saltenv: str, path: str) -> str:
+        return os.path.join(self._opts["cachedir"], "files", saltenv, path)
 
     def _served_digest(self, version: Version) -> str | None:
         load = {"cmd": "_serve_file", "path": version.path, "saltenv": version.saltenv}
@@ -161,6 +215,18 @@ class Source:
             data = to_bytes(chunk["data"], "utf-8")
             digest.update(data)
             size += len(data)
+
+
+def _part_of(path: str) -> int:
+    return hashlib.sha256(ascii(path).encode()).digest()[0] % _PARTS
+
+
+def _parts(hashes: Mapping[str, str]) -> list[str]:
+    """Digest the names and hashes of the files in each part."""
+    parts = [hashlib.sha256() for _ in range(_PARTS)]
+    for path in sorted(hashes):
+        parts[_part_of(path)].update(ascii((path, hashes[path])).encode())
+    return [part.hexdigest()[:_PART_LENGTH] for part in parts]
 
 
 def _expect_list(answer: object) -> list[str]:

@@ -63,7 +63,7 @@ _HELPERS = {
     "daemon": "connection hook queue",
     "job": "call link stock update",
     "salt": "bus code contract grains loader master minion stack",
-    "sync": "candidate engine install rules source",
+    "sync": "candidate engine install master rules source",
 }
 # The state engine's reloads, a highstate's sync, and the one for sync_mods.
 _HOUSEKEEPING = (
@@ -102,6 +102,9 @@ _NEW_DOC = """
 
         salt '*' saltutil.{name} wait=True timeout=60
     """
+_SERVED_DOC = """
+    ``served`` is for ``saltutil.rollout``, which passes the digests of the modules that it serves.
+    """
 
 
 def hook_status() -> dict[str, object]:
@@ -139,6 +142,7 @@ def pending(
     expect: object = None,
     function: str = "sync_all",
     kwarg: Mapping[str, object] | None = None,
+    served: object = None,
 ) -> object:
     """
     Name the pillar keys, grains and modules that a waiting ``sync_all`` would change here, and
@@ -152,6 +156,9 @@ def pending(
 
     function, kwarg
         Ask about another ``refresh_*`` or ``sync_*`` function, with these stock arguments.
+
+    served
+        For ``saltutil.rollout``, as in ``sync_all``.
 
     CLI Example:
 
@@ -171,7 +178,7 @@ def pending(
         inspect.signature(getattr(_stock, function)).bind(**arguments)
     except TypeError as exc:
         raise SaltInvocationError(f"saltutil.{function} {exc}") from None
-    given = {"wait": True, "timeout": timeout, "expect": expect, "dry_run": True}
+    given = {"wait": True, "timeout": timeout, "expect": expect, "served": served, "dry_run": True}
     return _dispatch(_own_opts(), function, given, arguments)
 
 
@@ -216,6 +223,7 @@ class Settings(NamedTuple):
     keep: bool | None  # The saltutil.keep_last_good option.
     stock_sync: bool
     refresh: bool | None  # Whether stock is to refresh. None where it does not by default.
+    served: Mapping[str, str] | None  # By saltenv, the digests of a rollout. None outside one.
     dry_run: bool
     on_loop: bool
 
@@ -319,6 +327,9 @@ def _settings(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) 
         raise SaltInvocationError("details=True needs wait=True")
     if expect is not None and not wait:
         raise SaltInvocationError("expect needs wait=True")
+    served = given.get("served")
+    if served is not None and not (wait and isinstance(served, Mapping)):
+        raise SaltInvocationError("served is only for saltutil.rollout to pass")
     if wait and on_loop:
         raise CommandExecutionError(
             f"saltutil.{name} cannot wait here: it runs on the minion's own event loop (a beacon "
@@ -334,6 +345,7 @@ def _settings(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) 
         keep=_switch("keep_last_good", option("keep_last_good"), strict=wait),
         stock_sync=bool(_switch("stock_sync", option("stock_sync"), strict=wait)),
         refresh=_refreshes(name, stock_kwargs),
+        served=served,
         dry_run=bool(given.get("dry_run")),
         on_loop=on_loop,
     )
@@ -556,7 +568,12 @@ def _fitting_helper(name: str) -> types.ModuleType:
 def _waitable(name: str, stock: Callable[..., object]) -> Callable[..., object]:
     """Build the public function for one stock ``refresh_*`` or ``sync_*`` function."""
     parameters = dict(inspect.signature(stock).parameters)
-    for argument, default in _NEW_ARGUMENTS.items():
+    new_arguments = dict(_NEW_ARGUMENTS)
+    new_doc = _NEW_DOC.format(name=name)
+    if name == "sync_all":
+        new_arguments["served"] = None
+        new_doc += _SERVED_DOC
+    for argument, default in new_arguments.items():
         parameters[argument] = inspect.Parameter(
             argument, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default
         )
@@ -566,13 +583,13 @@ def _waitable(name: str, stock: Callable[..., object]) -> Callable[..., object]:
     def function(*args: object, **kwargs: object) -> object:
         arguments = dict(signature.bind(*args, **kwargs).arguments)
         arguments.update(arguments.pop(rest, {}))
-        given = {key: arguments.pop(key, None) for key in _NEW_ARGUMENTS}
+        given = {key: arguments.pop(key, None) for key in new_arguments}
         return _dispatch(_own_opts(), name, given, arguments)
 
     function.__name__ = function.__qualname__ = name
     # Stock refresh_pillar has a wait and a timeout of its own, which ours replace.
     stock_doc = re.sub(r"(?m)^ *:(param|type) (wait|timeout):.*\n", "", stock.__doc__ or "")
-    function.__doc__ = stock_doc.rstrip() + _NEW_DOC.format(name=name)
+    function.__doc__ = stock_doc.rstrip() + new_doc
     vars(function)["__signature__"] = signature
     return function
 

@@ -5,30 +5,46 @@ from __future__ import annotations
 import collections
 import contextlib
 import glob
+import hashlib
+import importlib
 import math
 import os
+import pathlib
+import re
+import sys
 import time
-from collections.abc import Collection
+import types
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import salt.cache
+import salt.fileclient
 import salt.fileserver
 import salt.utils.minions
-from salt.exceptions import SaltInvocationError, SaltRunnerError
+from salt.exceptions import CommandExecutionError, SaltInvocationError, SaltRunnerError
 
-from . import _rollout_extmods as extmods
 from . import _rollout_git as git
 from ._rollout_arguments import Call, Settings, expand_nodegroups
-from ._rollout_expect import conditions
 from ._rollout_fleet import RollCall
 from ._rollout_plan import Use, some
 
+_DIGESTS_IN_A_JOB = 4
 _GIT_LOCK_SECONDS = 120
+# For the master's own sync. It ends the trial of a module that hangs as it loads.
+_SYNC_SECONDS = 300
 # A list that has been locked for longer was left by a process that died.
 _LIST_LOCK_SECONDS = 30
 # Not test.ping, which 3008 also sends to a minion's resources. They run no sync.
 _PING = Call("saltutil.find_job", ["0"])
 _TARGETS_BY_DATA = ("grain", "grain_pcre", "ipcidr", "pillar", "pillar_pcre")
+# The one file of the execution modules that the runner uses.
+_ENGINE = "_saltutil_sync_master"
+# The module types whose stock sync function is not named after their folder.
+_FOLDERS = {"proxymodules": "proxy", "eauth_tokens": "tokens"}
+
+
+class Refusal(SaltRunnerError):  # type: ignore[misc]
+    """The master will not run the modules that it serves."""
 
 
 class Master:
@@ -40,8 +56,13 @@ class Master:
             raise SaltInvocationError(
                 "commit needs gitfs or git_pillar, and this master uses neither"
             )
+        # With the last of these, Salt's file client does not fetch from every backend again.
+        self._local_opts = {**opts, "file_client": "local", "__fs_update": True}
+        self._engine = _import_engine(self._local_opts)
+        if problems := self._engine.problems():
+            raise SaltRunnerError(f"saltutil-wait does not fit this Salt: {'; '.join(problems)}")
         if settings.expect:
-            conditions(settings.expect)
+            self._engine.check_expect(settings.expect)
         self.opts = opts
         # What prepare finds. If it fails, those that it has got to are still filled in.
         self.revisions: list[dict[str, object]] = []
@@ -49,7 +70,7 @@ class Master:
         self.warnings: list[str] = []
         self.served: Served
         self._settings = settings
-        self._stock_functions = stock_functions
+        self._sync = self._engine.MasterSync(self._local_opts, _forms(stock_functions))
         self._remotes: list[git.Remote] = []
         self._pillar_cache: _PillarCache | None = None
         self._keys = set(_guess(opts, ".*", "pcre")["minions"])
@@ -91,19 +112,22 @@ class Master:
         if others := [name for name in opts["fileserver_backend"] if name not in git.GITFS_NAMES]:
             server.update(back=others)
         _clear_file_lists(opts, server)
-        self.served = Served(server)
-        if "base" in self.served.environments:
-            changes = extmods.sync(opts, server, extmods.forms(self._stock_functions))
-            self.changes = {"synced": list(changes.synced), "removed": list(changes.removed)}
-            if changes.imported:
-                self.warnings.append(
-                    f"{some(changes.imported)} changed, and the master's workers keep the old code "
-                    "of what they have loaded with 'import'. If pillar depends on it, restart the "
-                    "master and roll out again"
-                )
+        self.served = Served(server, lambda env: self._engine.digest(self._local_opts, env))
+        self._sync_own_modules()
+        for saltenv in (self._settings.saltenv or "base").split(","):
+            self.served.learn(saltenv)
         # Before 3008, a minion's own clean_pillar_cache clears all of its entries.
         if opts["pillar_cache"] and "pillar.cache_driver" in opts:
             self._pillar_cache = _PillarCache(opts, self._keys)
+
+    def undo_dry_run(self) -> None:
+        """Take back the modules of a dry run that has failed. They may be what broke the pillar."""
+        if self._sync.undo():
+            self.changes = {"synced": [], "removed": []}
+            self.warnings = ["the dry run failed, so the master has its earlier modules again"]
+
+    def close(self) -> None:
+        self._sync.close()
 
     def check_commits(self, uses: Collection[Use] | None) -> None:
         """Raise unless each ``commit`` is served to one of *uses*, or with None to anybody."""
@@ -124,6 +148,20 @@ class Master:
     def clear_pillar_cache(self, minion: str) -> None:
         if self._pillar_cache:
             self._pillar_cache.clear(minion)
+
+    def _sync_own_modules(self) -> None:
+        try:
+            self._sync.run(_SYNC_SECONDS, dry_run=self._settings.test)
+        except CommandExecutionError as exc:
+            raise Refusal(str(exc)) from exc
+        finally:
+            self.changes = {"synced": self._sync.synced, "removed": self._sync.removed}
+        if stale := _imported_helpers(self.opts["extension_modules"], self._sync.replaced):
+            self.warnings.append(
+                f"{some(stale)} changed, and the master's workers keep the old code of what they "
+                "have loaded with 'import'. If pillar depends on it, restart the master and roll "
+                "out again"
+            )
 
     def _expected(self, target: str | list[str], tgt_type: str) -> set[str]:
         guess = _guess(self.opts, target, tgt_type)
@@ -166,26 +204,99 @@ def _by_id_alone(compound: str) -> str:
     return " ".join(words)
 
 
+def _import_engine(opts: dict[str, Any]) -> Any:
+    """Import the sync that minions use, through a package that is named after its files."""
+    for folder in _engine_folders(opts):
+        paths = sorted(pathlib.Path(folder).glob("_saltutil_*.py"))
+        files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        build = "_saltutil_wait_" + hashlib.sha256(ascii(files).encode()).hexdigest()[:12]
+        package = types.ModuleType(build)
+        package.__path__ = [folder]
+        sys.path_importer_cache.pop(folder, None)
+        sys.modules.setdefault(build, package)
+        # It is an older release, or a whitelist has left files out. The next may be whole.
+        with contextlib.suppress(ModuleNotFoundError):
+            return importlib.import_module(f"{build}.{_ENGINE}")
+    raise SaltRunnerError(
+        "saltutil.rollout needs the _modules folder of its own release or a later one. Serve all "
+        "of it, and run 'salt-run fileserver.clear_file_list_cache'"
+    )
+
+
+def _engine_folders(opts: dict[str, Any]) -> Iterator[str]:
+    """Yield the folders that may hold it. The served one comes last: nobody has tried that yet."""
+    parent = os.path.dirname(os.path.dirname(__file__))
+    yield os.path.join(parent, "modules")  # Beside a runner that was synced, or installed by pip.
+    yield os.path.join(parent, "_modules")  # In a clone of the repository.
+    with salt.fileclient.get_file_client(opts) as client:
+        for saltenv in _environments(client):
+            if cached := client.cache_file(f"salt://_modules/{_ENGINE}.py", saltenv):
+                client.cache_dir("salt://_modules", saltenv, include_pat="*/_saltutil_*.py")
+                yield os.path.dirname(cached)
+
+
+def _environments(server: Any) -> list[str]:
+    """Name the environments, base first. It is one of those that ``__env__`` stands for."""
+    names = set(server.envs())
+    if "__env__" in names:
+        names.add("base")
+    return sorted(names, key=lambda name: (name != "base", name))
+
+
+def _forms(stock_functions: Collection[str]) -> list[str]:
+    """Name the module types that this Salt's master syncs."""
+    prefix = "saltutil.sync_"
+    kinds = {name.removeprefix(prefix) for name in stock_functions if name.startswith(prefix)}
+    return sorted(_FOLDERS.get(kind, kind) for kind in kinds - {"all"})
+
+
+def _imported_helpers(folder: str, replaced: Collection[str]) -> list[str]:
+    """Name the replaced ``_utils`` files that some module imports, which Python does only once."""
+    helpers = [path for path in replaced if path.startswith("utils/")]
+    if not helpers:
+        return []
+    imported = set()
+    for path in pathlib.Path(folder).glob("[!.]*/**/*.py"):
+        source = path.read_text(errors="replace")
+        # The first name after each "from", and each name in a plain "import".
+        for clause in re.findall(r"^[ \t]*(?:from +(\w+)|import +(.+))", source, re.MULTILINE):
+            imported.update(re.findall(r"(?<![\w.])\w+", "".join(clause)))
+    names = [os.path.splitext(path)[0].replace("/", ".") for path in helpers]
+    return sorted(name for name in names if name.split(".")[1] in imported)
+
+
 class Served:
-    """What the master's file server holds."""
+    """What the master's file server holds. *digest* gives that of one environment's modules."""
 
-    def __init__(self, server: Any) -> None:
-        self._server = server
-        self.environments = sorted(server.envs(), key=lambda name: (name != "base", name))
-        self.override_in = self.holder("_modules/saltutil.py")
-
-    def holder(self, path: str) -> str | None:
-        """Name the first environment that serves *path*."""
+    def __init__(self, server: Any, digest: Callable[[str], str]) -> None:
+        self.environments = _environments(server)
+        self.override_in: str | None = None
         for saltenv in self.environments:
-            if self._server.find_file(path, saltenv)["path"]:
-                return str(saltenv)
-        return None
+            if server.find_file("_modules/saltutil.py", saltenv)["path"]:
+                self.override_in = saltenv
+                break
+        self._digest = digest
+        self._newest: dict[str, str] = {}
+        # Each saltenv and digest that was served at some time during this rollout.
+        self._served: set[tuple[str, str]] = set()
+        self._learned_at: dict[str, float] = {}
+
+    def learn(self, saltenv: str) -> None:
+        self._newest[saltenv] = self._digest(saltenv)
+        self._served.add((saltenv, self._newest[saltenv]))
+        self._learned_at[saltenv] = time.monotonic()
 
     def digests_for_a_job(self) -> dict[str, str]:
-        return {}
+        # Only a few, because every publish goes to every minion.
+        return dict(list(self._newest.items())[:_DIGESTS_IN_A_JOB])
 
     def agrees(self, saltenv: str, digest: str) -> bool:
-        return True
+        # The environment may be new to this rollout, or a later push may have landed in it.
+        # Many minions may differ at once, and each of them asks again after a pause.
+        age = time.monotonic() - self._learned_at.get(saltenv, -math.inf)
+        if (saltenv, digest) not in self._served and age > 1:
+            self.learn(saltenv)
+        return (saltenv, digest) in self._served
 
 
 class _PillarCache:

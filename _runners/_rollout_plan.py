@@ -186,7 +186,7 @@ class Plan:
         code = _mapping(answer, "code")
         digests = _mapping(code, "digests")
         self.use = Use(tuple(digests), _name(code, "pillarenv"), _name(code, "saltenv"))
-        self.compared = True
+        self.compared = bool(digests)
         return [env for env in digests if not self._served.agrees(env, str(digests[env]))]
 
     def _is_older(self) -> Steps[bool]:

@@ -21,7 +21,7 @@ from salt.exceptions import SaltException
 
 from . import _rollout_arguments as arguments
 from ._rollout_fleet import Bus, Fleet, Waits, Window
-from ._rollout_master import Master
+from ._rollout_master import Master, Refusal
 from ._rollout_plan import Outcome, Plan, Status, some
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,11 @@ def run(
         # An orchestration has mixed a minion's options into ours, and put its caller under "user".
         master_opts = salt.config.master_config(opts["conf_file"])
         master = Master(master_opts, settings, stock_functions)
-        with _Interrupt().handled() as interrupt, contextlib.closing(Bus(master_opts)) as bus:
+        with (
+            contextlib.closing(master),
+            _Interrupt().handled() as interrupt,
+            contextlib.closing(Bus(master_opts)) as bus,
+        ):
             _Rollout(settings, master, bus, report, tag, screen).run(interrupt)
     except Exception as exc:
         report.error = _explained(exc)
@@ -124,16 +128,20 @@ class _Rollout:
                 report.error = "interrupted"  # Or a commit that was not checked would pass.
         except Exception as exc:
             report.error = _explained(exc)
+            report.master_refused = isinstance(exc, Refusal)
         interrupt.at_once = False
         if interrupt.asked:
             fleet.abandon("interrupted")
         elif report.error:
             fleet.abandon("there was an error on the master")
+        report.outcomes = fleet.window.final_outcomes()
+        report.stopped = fleet.window.closed_because
+        statuses = {outcome.status for outcome in report.outcomes.values()}
+        if self._settings.test and ("failed" in statuses or "pending" not in statuses):
+            self._master.undo_dry_run()
         report.revisions = self._master.revisions
         report.master = self._master.changes
         report.warnings += self._master.warnings
-        report.outcomes = fleet.window.final_outcomes()
-        report.stopped = fleet.window.closed_because
         if self._settings.then:
             report.then = {minion: plan.then for minion, plan in fleet.plans.items()}
 
@@ -244,6 +252,7 @@ class Report:
         self.outcomes: Mapping[str, Outcome] = {}
         self.then: dict[str, list[dict[str, object]]] | None = None
         self.master: Mapping[str, Sequence[str]] = {"synced": [], "removed": []}
+        self.master_refused = False
         self.revisions: list[dict[str, object]] = []
         self.warnings: list[str] = []
         self.stopped: str | None = None
@@ -288,7 +297,7 @@ class Report:
         lines += [f"Warning: {warning}" for warning in self.warnings]
         if self.stopped:
             lines.append(f"Stopped: {self.stopped}")
-        if groups["failed"] or (self.stopped and groups["no_answer"]):
+        if groups["failed"] or self.master_refused or (self.stopped and groups["no_answer"]):
             lines.append(_STILL_SERVED)
         lines += _troubles(groups)
         if self.error:

@@ -116,16 +116,18 @@ def test_stock_minions_get_the_override_and_the_stock_runner_stays(site):
     assert site.master.command("salt_run", "saltutil.sync_modules").value() == []
 
 
-def test_it_sees_past_warm_caches_at_one_compile_each(site):
+def test_it_sees_past_warm_caches_at_two_compiles_each(site):
     master = site.master
     for version, action in (("one", "added"), ("two", "changed")):
         for minion in site.minions:
             minion.call("cp.list_master")
         master.write("_modules/lookup.py", f"def site(): return '{SECRET}-{version}'")
         master.write("app.sls", "site: {{ salt['lookup.site']() }}", tree="pillar")
-        before = master.compiles()
+        before = master.requests()
         result = site.roll("*")
-        assert master.compiles() - before == 2, action
+        requests = master.requests() - before
+        assert requests["_pillar"] == 2 * len(site.ids), action
+        assert requests["_file_hash"] + requests["_file_hash_and_stat"] < 20 * len(site.ids)
         assert result["master"]["synced"] == ["modules.lookup"]
         changes = {"pillar": ["site"], "grains": [], "synced": ["modules.lookup"], "removed": []}
         assert result["live"] == dict.fromkeys(site.ids, changes), result["summary"]
@@ -142,7 +144,9 @@ def test_once_is_enough_to_move_to_another_environment(site):
     assert site.live(minion.id)[minion.id]["synced"] == ["modules.only_prod"]
     assert minion.call("only_prod.here") is True
     site.master.pillar()
-    assert site.live(minion.id)[minion.id]["removed"] == ["modules.only_prod"]
+    changes = site.live(minion.id)[minion.id]
+    assert changes["removed"] == ["modules.only_prod"]
+    assert changes["dropped"] == {"pillar": ["tier"], "grains": []}
 
 
 @pytest.mark.one_line(3006)
@@ -325,6 +329,7 @@ def test_bad_input_exits_non_zero_and_touches_nothing(site):
     finally:
         broken.unlink()
     assert "_pillar/broken.py has a syntax error" in result["error"]
+    assert "The master still serves this push" in result["summary"]
     assert result["not_tried"] == site.ids
     assert master.requests()["_file_list"] == before
 
@@ -342,6 +347,18 @@ def test_a_dry_run_reports_what_is_pending_and_changes_no_minion(site):
     }
     assert minion.call("probe.pillar", "dry") is None
     assert not (minion.extmods / "modules/dry.py").exists()
+
+    site.master.write("app.sls", "dry: {{ salt['dry.here']() }}", tree="pillar")
+    site.master.write("_modules/dry.py", "def here(): return 1 / 0")
+    try:
+        result = site.roll(minion.id, "test=true")
+    finally:
+        site.master.write("_modules/dry.py", "def here(): return True")
+    assert "the pillar failed to render" in result["failed"][minion.id]
+    minion.call("saltutil.refresh_pillar", wait=True, clean_cache=True)
+    assert minion.call("probe.pillar", "dry") is True
+    site.master.pillar()
+    site.live(minion.id)
 
 
 @pytest.mark.one_line(3008)
@@ -516,3 +533,11 @@ def test_behind_a_syndic():
         assert result["no_answer"] == {"dead": "it did not answer a ping"}
         assert result["retcode"] == 1
         assert f"{minion.id} took pillar from another master" in result["warning"]
+
+        # Both masters have the push, but the lower one's file list is from before it.
+        for master in (upper, lower):
+            master.write("_modules/fresh.py", "def here(): return True")
+        stale = rollout(upper, minion.id, "timeout=15").result().value
+        assert "it is served other code" in stale["failed"][minion.id]
+        lower.clear_list_cache()
+        assert rollout(upper, minion.id).value()["live"][minion.id]["synced"] == ["modules.fresh"]

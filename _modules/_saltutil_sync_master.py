@@ -1,0 +1,169 @@
+"""The master's own sync, for the runner: a minion's plan, trial and install, from ``base``.
+
+A master's folder also holds modules that were put there by hand. So this deletes only what an
+earlier sync of its own has seen the file server serve.
+
+The runner may be of another release than this file. It uses nothing else of ours, so the public
+names here, and what they mean, stay as they are.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Mapping
+
+import salt.loader
+from salt.exceptions import CommandExecutionError
+
+from . import _saltutil_core_expect as expect
+from . import _saltutil_salt_contract as contract
+from ._saltutil_core_deadline import Deadline
+from ._saltutil_core_protocol import Opts
+from ._saltutil_core_report import read_note, write_note
+from ._saltutil_salt_code import Tree
+from ._saltutil_salt_grains import Manner
+from ._saltutil_sync_candidate import Candidate, Question
+from ._saltutil_sync_engine import Sync
+from ._saltutil_sync_install import Overtaken, listing
+from ._saltutil_sync_rules import source_of
+from ._saltutil_sync_source import Source
+
+
+def problems() -> tuple[str, ...]:
+    """Name each assumption of a rollout that this master's Salt breaks."""
+    return contract.problems(on_master=True)
+
+
+def check_expect(conditions: object) -> None:
+    """Refuse conditions that every minion would refuse."""
+    expect.parse(conditions)
+
+
+def digest(opts: Opts, saltenv: str) -> str:
+    """Give the digest that a minion has once it has synced *saltenv* from this master."""
+    with contextlib.closing(Source(opts)) as source:
+        return source.digest(saltenv)
+
+
+class MasterSync(contextlib.ExitStack):
+    """One sync of the module types in *forms*. *opts* are those of a local file client."""
+
+    def __init__(self, opts: Opts, forms: Iterable[str]) -> None:
+        super().__init__()
+        self.synced: list[str] = []
+        self.removed: list[str] = []
+        self.replaced: list[str] = []  # The paths of the files that had other content before.
+        self._opts = opts
+        self._forms = list(forms)
+        self._deadline = Deadline(0)
+        self._sync: Sync | None = None
+        self._backups: dict[str, str] = {}
+
+    def run(self, seconds: float, dry_run: bool) -> None:
+        """Install what is served, or raise and change nothing. A dry run deletes nothing."""
+        self._deadline = Deadline(seconds)
+        while True:
+            sync = Sync(self._opts, self._deadline)
+            self.callback(sync.workspace.close)
+            try:
+                sync.workspace.open()
+                served = self._plan(sync)
+                self._judge(sync)
+                self._install(sync, served, dry_run)
+                return
+            except Overtaken:
+                if not self._deadline.left:
+                    raise self._deadline.expired("another sync on the master") from None
+
+    def undo(self) -> bool:
+        """Put back what a dry run has replaced. False if another sync has come since."""
+        sync = self._sync
+        if sync is None or not sync.writes:
+            return False
+        added = sync.writes.keys() - self._backups.keys()
+        with_bytecode = []
+        for form in sync.forms:
+            for name in listing(os.path.join(sync.workspace.folder, form)):
+                if source_of(f"{form}/{name}") in added:
+                    with_bytecode.append(f"{form}/{name}")
+        try:
+            failures = sync.workspace.install(sync.forms, self._backups, with_bytecode)
+        except Overtaken:
+            return False
+        for path, error in failures.items():
+            raise CommandExecutionError(f"could not put the master's {path} back: {error}")
+        return True
+
+    def _plan(self, sync: Sync) -> list[str]:
+        """Find out what would change. Return the paths that are to count as served afterwards."""
+        served = []
+        with contextlib.closing(sync.source):
+            if sync.source.has_environment("base"):
+                for form in self._forms:
+                    sync.sync_form(self._opts, form, "base")
+                served = [path.removeprefix("_") for path in sync.source.listing("base")]
+        _raise_if_any(sync.errors)
+        seen = set(read_note(self._opts, "master").get("served", ()))
+        kept = {source_of(path) for path in sync.surplus} - seen
+        sync.surplus = [path for path in sync.surplus if source_of(path) not in kept]
+        return sorted(seen.union(served) - kept)
+
+    def _judge(self, sync: Sync) -> None:
+        tree = Tree(self._opts, None, self._deadline, sync.build_tree())
+        reasons = {}
+        if not tree.is_live:
+            # As on a minion that did not ask to wait, what was broken already is no new fault.
+            manner = Manner(lenient=True)
+            question = Question(forms=sync.forms, manner=manner, grains={}, on_master=True)
+            verdict = Candidate(tree).judge(question)
+            _raise_if_any(verdict.faults)
+            reasons = verdict.not_loaded(["pillar"])
+        # Salt compiles without such an ext_pillar and reports no error, so its data would vanish.
+        faults = []
+        if self._opts.get("ext_pillar"):
+            for name in tree.run(_missing_ext_pillars, waiting_for="the master's ext_pillars"):
+                reason = reasons.get(f"pillar.{name}", "it is missing, or its __virtual__ declines")
+                faults.append(f"the master's ext_pillar '{name}' would not load: {reason}")
+        _raise_if_any(faults)
+
+    def _install(self, sync: Sync, served: list[str], dry_run: bool) -> None:
+        def live(path: str) -> str:
+            return os.path.join(sync.workspace.folder, path)
+
+        self.replaced = [path for path in sync.writes if os.path.exists(live(path))]
+        if dry_run:
+            sync.may_delete = False
+            self._backups = {}
+            for path in self.replaced:
+                self._backups[path] = sync.workspace.stage(path.partition("/")[0], live(path))
+            self._sync = sync
+        sync.install()
+        self.synced = sync.synced
+        self.removed = sync.removed
+        present = [path for path in served if os.path.exists(live(path))]
+        write_note(self._opts, "master", {"served": present})
+        if sync.errors:
+            raise CommandExecutionError("; ".join(sync.errors))
+
+
+def _raise_if_any(faults: Iterable[str]) -> None:
+    if cause := "; ".join(faults):
+        raise CommandExecutionError(f"the master keeps the modules that it had: {cause}")
+
+
+def _missing_ext_pillars(opts: Opts, proxy: None) -> list[str]:
+    """Name the configured external pillars that do not load. This runs in a child process."""
+    sources = [source for source in opts["ext_pillar"] if isinstance(source, Mapping)]
+    names = [str(name) for source in sources for name in source]
+    missing = _not_loading(opts, names, grains={})
+    if missing:  # A real compile has grains. They take a second to read, and few need them.
+        missing = _not_loading(opts, missing, salt.loader.grains(opts))
+    return missing
+
+
+def _not_loading(opts: Opts, names: list[str], grains: object) -> list[str]:
+    own = {**opts, "grains": grains}
+    functions = salt.loader.minion_mods(own, utils=salt.loader.utils(own))
+    loaded = salt.loader.pillars(own, functions)
+    return [name for name in names if name not in loaded]

@@ -1,0 +1,215 @@
+"""The sync of the master's own modules, and the digest of what it serves, on a real file server."""
+
+import contextlib
+import pathlib
+from unittest import mock
+
+import pytest
+import salt.config
+import salt.fileserver
+import salt.utils.extmods
+from salt.exceptions import SaltInvocationError, SaltRunnerError
+
+from _modules._saltutil_sync_source import Source
+from _runners import _rollout_master
+from _runners._rollout_arguments import parse
+from _runners._rollout_master import Master, Refusal
+from tests.lab import own_files
+from tests.lab.daemons import write
+
+FUNCTIONS = ["saltutil.sync_modules", "saltutil.sync_pillar", "saltutil.sync_utils"]
+EXT_PILLAR = "def ext_pillar(minion_id, pillar): return {}"
+
+
+class Site:
+    def __init__(self, root):
+        self.root = root
+        self.extmods = root / "extmods"
+        self.opts = salt.config.master_config(None)
+        self.opts.update(
+            cachedir=str(root / "cache"),
+            pki_dir=str(root / "pki"),
+            extension_modules=str(self.extmods),
+            utils_dirs=[str(self.extmods / "utils")],
+            file_roots={"base": [str(root / "base")]},
+            enable_fqdns_grains=False,
+        )
+        (root / "pki/minions").mkdir(parents=True)
+
+    def serve(self, path, text):
+        return write(self.root / "base" / path, text)
+
+    @contextlib.contextmanager
+    def rollout(self, **arguments):
+        with contextlib.closing(Master(self.opts, parse(["*"], arguments), FUNCTIONS)) as master:
+            master.prepare()
+            yield master
+
+    def sync(self, **arguments):
+        with self.rollout(**arguments) as master:
+            return master
+
+
+def tree(folder):
+    paths = [path for path in pathlib.Path(folder).glob("[!.]*/**/*.py")]
+    return {str(path.relative_to(folder)): path.read_text() for path in paths}
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"clean_dynamic_modules": False},
+        {"extmod_whitelist": {"modules": ["new"]}},
+        {"extmod_blacklist": {"utils": ["kit.a"], "modules": ["changed"]}},
+    ],
+)
+def test_it_leaves_what_stock_does(site, tmp_path, config):
+    site.opts.update(config, fileserver_list_cache_time=0)
+    stock = {**site.opts, "extension_modules": str(tmp_path / "stock"), "file_client": "local"}
+    old = [site.serve(f"_{name}", "") for name in ("modules/gone.py", "utils/old/deep/b.py")]
+    site.serve("_modules/changed.py", "new = False")
+    for _ in range(2):
+        forms = ["modules", "utils"]
+        names = [name for form in forms for name in salt.utils.extmods.sync(stock, form)[0]]
+        assert sorted(site.sync().changes["synced"]) == sorted(names)
+        assert tree(site.extmods) == tree(tmp_path / "stock")
+        for name in ("modules/new.py", "modules/changed.py", "modules/notes.txt", "utils/kit/a.py"):
+            site.serve(f"_{name}", "new = True")
+        while old:
+            old.pop().unlink()
+    assert site.sync().changes == {"synced": [], "removed": []}
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "cause"),
+    [
+        ("_pillar/vault.py", f"URL = BASE + '/v1'\n{EXT_PILLAR}", "vault.py raises NameError"),
+        ("_pillar/vault.py", "def __virtual__(): return False, 'no token'", "'vault' .*no token"),
+        ("_modules/lookup.py", "import jsno", "lookup.py loads now, but would fail to import"),
+        ("_utils/broken.py", "def (", "broken.py has a syntax error"),
+    ],
+)
+def test_a_bad_push_leaves_the_master_as_it_was(site, path, text, cause):
+    site.opts["ext_pillar"] = [{"vault": {}}]
+    site.serve("_pillar/vault.py", EXT_PILLAR)
+    site.serve("_modules/lookup.py", "def get(): return 1")
+    site.sync()
+    before = tree(site.extmods)
+    site.serve("_modules/innocent.py", "")
+    site.serve(path, text)
+    with pytest.raises(Refusal, match=cause):
+        site.sync()
+    assert tree(site.extmods) == before
+
+
+def test_an_ext_pillar_that_is_missing_stops_a_rollout_that_changes_no_module(site):
+    site.opts["ext_pillar"] = [{"cmd_json": "true"}, {"vaullt": {}}]
+    with pytest.raises(Refusal, match="had: the master's ext_pillar 'vaullt' would not load"):
+        site.sync()
+
+
+def test_it_takes_a_tree_that_a_minion_takes(site):
+    site.opts["file_ignore_glob"] = ["*/_modules/draft.py"]
+    site.serve("_modules/draft.py", "def (")
+    site.serve("_modules/pack/__init__.py", "")
+    site.serve("_modules/pack/templates/conf.py", "{% if x %}")
+    site.serve("_modules/windows.py", "import win32api")
+    site.serve("_modules/web.py", "def __virtual__(): return __grains__['role'] == __pillar__['a']")
+    assert len(site.sync().changes["synced"]) == 4
+
+
+def test_it_deletes_only_what_it_has_seen_served_and_a_dry_run_nothing(site):
+    by_hand = write(site.extmods / "pillar/tower.py", EXT_PILLAR)
+    retired = site.serve("_pillar/retired.py", EXT_PILLAR)
+    site.sync()
+    retired.unlink()
+    assert site.sync(test=True).changes["removed"] == []
+    assert site.sync().changes["removed"] == ["pillar.retired"]
+    assert list(tree(site.extmods)) == ["pillar/tower.py"]
+    by_hand.rename(by_hand.with_name("retired.py"))
+    assert site.sync().changes["removed"] == []
+
+
+def test_a_dry_run_can_be_taken_back(site):
+    site.serve("_modules/lookup.py", "def get(): return 1")
+    site.sync()
+    before = tree(site.extmods)
+    site.serve("_modules/lookup.py", "def get(): return 1 / 0")
+    site.serve("_modules/new.py", "")
+    with site.rollout(test=True) as master:
+        assert tree(site.extmods) != before
+        master.undo_dry_run()
+    assert tree(site.extmods) == before
+    assert master.changes["synced"] == []
+
+
+def test_base_may_be_one_of_the_environments_of_env(site):
+    site.opts["file_roots"] = {"__env__": [str(site.root / "__env__")]}
+    site.serve("_modules/lookup.py", "")
+    master = site.sync()
+    assert master.changes["synced"] == ["modules.lookup"]
+    assert len(master.served.environments) > 1
+
+
+def test_it_names_the_changed_helpers_that_a_worker_may_have_imported(site):
+    for name in ("plain", "kit/a", "through_salt"):
+        write(site.extmods / f"utils/{name}.py", "new = False")
+        site.serve(f"_utils/{name}.py", "new = True")
+    site.serve("_utils/added.py", "new = True")
+    user = "import added, plain\nfrom kit import a\ndef f(): __utils__['through_salt.f']()"
+    site.serve("_modules/user.py", user)
+    assert site.sync().warnings[0].startswith("utils.kit.a, utils.plain changed")
+
+
+@pytest.mark.parametrize("bad", ["fresh", "G@role", "E@(", "G@a:b and", "( G@a:b", "L@a L@b"])
+def test_expect_is_refused_as_a_minion_would_refuse_it(site, bad):
+    with pytest.raises(SaltInvocationError, match="expect must"):
+        site.sync(expect=bad)
+
+
+def test_a_runner_without_its_modules_takes_the_served_ones(site, monkeypatch):
+    monkeypatch.setattr(_rollout_master, "__file__", str(site.extmods / "runners/master.py"))
+    site.opts["fileserver_list_cache_time"] = 0
+    write(site.extmods / "modules/_saltutil_of_an_older_release.py", "")
+    with pytest.raises(SaltRunnerError, match="needs the _modules folder"):
+        site.sync()
+    site.opts["file_roots"]["code"] = [str(site.root / "code")]
+    for path in own_files():
+        write(site.root / "code" / path.parent.name / path.name, path.read_text())
+    assert site.sync().served.override_in == "code"
+
+
+def test_a_digest_saves_the_hash_requests_of_all_but_the_changed_files_part(site):
+    for number in range(40):
+        site.serve(f"_modules/m{number}.py", "")
+    site.serve("_runners/not_for_minions.py", "")
+
+    def minion(vouched_for):
+        cache = {"cachedir": str(site.root / "minion"), "fileserver_list_cache_time": 0}
+        source = Source({**site.opts, **cache, "file_client": "local"})
+        source.vouched_for = vouched_for
+        with mock.patch.object(
+            source.client.channel, "send", wraps=source.client.channel.send
+        ) as send:
+            digest = source.digest("base")
+        asked = {call.args[0]["path"] for call in send.mock_calls if "path" in call.args[0]}
+        return digest, len(asked)
+
+    served = site.sync().served
+    old = served.digests_for_a_job()
+    assert minion(old) == (old["base"], 40)
+    assert minion(old) == (old["base"], 0)
+    assert minion({"base": "damaged"}) == (old["base"], 40)
+
+    site.serve("_modules/m1.py", "new = True")
+    served = site.sync().served
+    assert not served.agrees("base", old["base"])
+    digest, asked = minion(served.digests_for_a_job())
+    assert served.agrees("base", digest)
+    assert 1 <= asked <= 6
