@@ -2,7 +2,7 @@ import hypothesis
 import pytest
 import salt._logging
 
-from tests.lab import SALT_LINE
+from tests.lab import SALT_LINE, wine
 from tests.lab.routes import PIP_ROUTES, ROUTES
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -20,6 +20,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--share", action="store_true", help="leave each one_line test to the line that it names"
     )
+    parser.addoption(
+        "--wine", metavar="FOLDER", help="build a Windows minion there, and test that instead"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--wine") and wine.missing():
+        raise pytest.UsageError("\n  ".join(["A Windows minion needs:", *wine.missing()]))
 
 
 def for_another_line(item):
@@ -28,9 +36,14 @@ def for_another_line(item):
 
 
 def pytest_collection_modifyitems(config, items):
+    def leave_out(unwanted):
+        config.hook.pytest_deselected(items=list(filter(unwanted, items)))
+        items[:] = [item for item in items if not unwanted(item)]
+
     if config.getoption("--share"):
-        config.hook.pytest_deselected(items=list(filter(for_another_line, items)))
-        items[:] = [item for item in items if not for_another_line(item)]
+        leave_out(for_another_line)
+    if not config.getoption("--wine"):
+        leave_out(lambda item: item.get_closest_marker("windows"))
     if config.getoption("--route") in (*PIP_ROUTES, "gitfs"):
         for item in items:
             if item.get_closest_marker("file_roots"):

@@ -2,6 +2,7 @@ import pytest
 
 from tests.lab import Lab, until
 from tests.lab.routes import Route
+from tests.lab.wine import Wine
 
 
 @pytest.hookimpl(wrapper=True)
@@ -15,8 +16,9 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture(scope="session")
-def lab():
-    with Lab() as lab:
+def lab(request):
+    home = request.config.getoption("--wine")
+    with Lab(wine=Wine(home) if home else None) as lab:
         yield lab
 
 

@@ -14,6 +14,7 @@ def by_tag(result):
     return {tag.split("_|-")[1]: state for tag, state in result.items()}
 
 
+@pytest.mark.main
 def test_one_highstate_is_enough(resync, master, minion, tmp_path):
     out = tmp_path / "out"
     master.write("app.sls", "greeting: hello {{ grains.get('role') }}", tree="pillar")

@@ -36,6 +36,7 @@ def test_a_new_module_arrives_past_the_masters_list_cache(resync, master, minion
     assert minion.call("fresh.v") == 1
 
 
+@pytest.mark.main
 def test_a_match_is_repeated_until_it_holds(resync, master, minion):
     (minion.conf / "grains").write_text("role: web")
     master.pillar(tier="prod")
@@ -104,6 +105,7 @@ def test_a_masterless_sync_sees_what_the_previous_state_wrote(route, own):
     assert returned(by_id(minion.salt_call("state.apply", "run").value())["use"]) == "seen"
 
 
+@pytest.mark.main
 def test_a_module_that_raises_fails_every_call_and_one_that_declines_none(resync, master, minion):
     master.pillar(token="s3cret")
     minion.call("saltutil.refresh_pillar", wait=True)

@@ -10,6 +10,8 @@ from tests.lab.states import only
 MASTERLESS_ONLY = {"sync_pillar", "sync_tops", "sync_wrapper"}
 
 
+@pytest.mark.main
+@pytest.mark.unix
 def test_every_refresh_and_sync_function_waits(master, minion):
     names = {name.partition(".")[2] for name in minion.call("sys.list_functions", "saltutil")}
     names = {name for name in names if "refresh" in name or name.startswith("sync_")}
@@ -68,6 +70,7 @@ def test_options_from_pillar_reach_a_plain_module_run(master, minion, tmp_path):
     assert (tmp_path / "out").read_text() == "edited\n"
 
 
+@pytest.mark.main
 def test_details(resync, master, minion):
     master.pillar(kept=1, edited=1, dropped=1)
     master.deploy("_modules/old.py", "")

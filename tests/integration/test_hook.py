@@ -4,7 +4,7 @@ import pytest
 
 from tests.lab import own_files, until
 
-CLEAN = {"wrapped": 3, "stacked": False, "schedule": []}
+CLEAN = {"wrapped": 4, "stacked": False, "schedule": []}
 
 
 def files(minion):
@@ -12,6 +12,8 @@ def files(minion):
     return {path for path in paths if "__pycache__" not in path.parts and "proc" not in path.parts}
 
 
+@pytest.mark.main
+@pytest.mark.unix
 def test_first_call_after_sync_modules_and_after_a_restart(lab, master, own):
     minion = lab.minion(master).start()
     minion.call("saltutil.sync_modules")

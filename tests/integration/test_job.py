@@ -41,6 +41,7 @@ def test_every_reader_in_a_state_run(master, minion, tmp_path, refresh):
     assert result["onlyif"]["changes"]
 
 
+@pytest.mark.main
 def test_synced_code_and_grains_in_the_same_run(resync, master, minion):
     master.deploy("_modules/tool.py", "import helper\ndef says(): return 'v1', helper.WORD")
     master.deploy("_utils/helper.py", "WORD = 'h1'")
@@ -119,6 +120,7 @@ def test_the_run_keeps_its_environments_and_override(master, minion):
     assert minion.call("probe.pillar", "mine") != "cli"
 
 
+@pytest.mark.main
 def test_a_custom_function(resync, master, minion):
     master.deploy("_modules/tool.py", "def says(): return 'synced'")
     master.deploy("_grains/rack.py", "def rack(): return {'key': 'grain'}")
@@ -142,6 +144,7 @@ def test_a_compound_job(master, minion):
     )
 
 
+@pytest.mark.main
 def test_the_manuals_first_example_through_salt_call(master, minion, tmp_path):
     master.pillar(release="one")
     paths = {

@@ -22,6 +22,7 @@ def break_pillar(master):
     master.write("app.sls", "a: [b", tree="pillar")
 
 
+@pytest.mark.main
 def test_a_broken_pillar_changes_nothing(resync, master, minion):
     master.pillar(**GOOD, saltutil={"wait": True})
     minion.call("saltutil.refresh_pillar", wait=True)

@@ -14,6 +14,8 @@ def on_disk(minion):
     return {path: path.is_file() and path.read_bytes() for path in paths}
 
 
+@pytest.mark.main
+@pytest.mark.unix
 def test_pending_names_what_a_sync_then_changes(doomed, master, minion):
     schedule = {"job": {"function": "test.ping", "days": 9}}
     master.pillar(db="old", schedule=schedule)
@@ -63,6 +65,7 @@ def test_pending_needs_no_hook_and_fails_as_a_refresh_would(master, own):
 
 
 @pytest.mark.one_line(3007)
+@pytest.mark.main
 def test_a_dry_run_predicts_the_real_one(resync, master, minion):
     states = {what: {f"saltutil.refresh_{what}": []} for what in ("pillar", "grains", "modules")}
     states["follower"] = {"test.succeed_with_changes": [{"onchanges": ["grains"]}]}

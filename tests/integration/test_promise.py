@@ -7,6 +7,7 @@ from tests.lab import SALT_LINE, until
 SECRET = "s3cret-9f2c"
 
 
+@pytest.mark.main
 def test_new_pillar_is_live_and_matches_after_one_compile(master, minion):
     master.pillar(role="web")
     before = master.compiles()
@@ -16,6 +17,7 @@ def test_new_pillar_is_live_and_matches_after_one_compile(master, minion):
     assert minion.call("probe.pillar", "role") == "web"
 
 
+@pytest.mark.main
 def test_code_then_grains_then_pillar(resync, master, minion):
     master.deploy("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
     master.deploy("_modules/fresh.py", "def says(): return __pillar__['place']")
@@ -109,6 +111,7 @@ def test_render_error_fails_the_cli_module_run_and_salt_function(master, minion)
     assert minion.call("saltutil.refresh_pillar", wait=True) is True
 
 
+@pytest.mark.main
 def test_an_earlier_refresh_does_not_answer_for_ours(master, minion):
     minion.call("saltutil.refresh_pillar", wait=True)
     master.pillar(value="old")
@@ -176,6 +179,7 @@ def test_salt_call_without_a_daemon_succeeds(lab, master, own, local):
     assert (details["return"], details["masters"]) == (True, {})
 
 
+@pytest.mark.main
 def test_salt_call_without_a_daemon_reports_a_broken_pillar(lab, master, own):
     minion = lab.minion(master)
     minion.salt_call("saltutil.sync_all").value()

@@ -45,7 +45,8 @@ def test_upgrade_and_roll_back(master, own, earlier, whitelist):
         assert minion.call("probe.pillar", "value") == release
         hook = minion.call("saltutil.hook_status")["hook"]
         assert (hook["release"], hook["pid"]) == (release, pid)
-        assert minion.call("probe.daemon") == {"wrapped": 3, "stacked": False, "schedule": []}
+        wrapped = 3 if release == "1.0.0" else 4
+        assert minion.call("probe.daemon") == {"wrapped": wrapped, "stacked": False, "schedule": []}
 
     serve(old)
     master.deploy("_modules/unlisted.py", "")

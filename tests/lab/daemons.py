@@ -34,6 +34,7 @@ from saltfactories.daemons.master import SaltMaster
 from saltfactories.daemons.minion import SaltMinion
 
 from .relay import Relay
+from .wine import windows_path
 
 HERE = pathlib.Path(__file__).parent
 REPO = HERE.parent.parent
@@ -224,7 +225,11 @@ class Daemon:
 
     def configure(self, **changes):
         self.config.update(changes)
-        write(self._config_file, self.config)
+        write(self._config_file, {key: self.local(value) for key, value in self.config.items()})
+
+    def local(self, value):
+        """Spell a path of the lab as this daemon's system does."""
+        return value
 
     def command(self, script, *args, **environment):
         environment = {**self.environment, **environment}
@@ -244,8 +249,8 @@ class Daemon:
             max_start_attempts=1,
             slow_stop=False,
         )
-        # Set afterwards, or the factory turns bytecode off, and stale bytecode is a real fault.
-        factory.environ = {**os.environ, **self.environment}
+        # Set afterwards, or the factory turns bytecode off.
+        factory.environ = {**self.lab.environment, **self.environment}
         factory.launcher = self.launcher
         factory.start("--log-level=warning", *self.arguments)
         self.process = factory
@@ -304,6 +309,7 @@ class Master(Daemon):
             **_layout(SaltMaster, lab.root / name, name),
             "open_mode": True,  # nobody is there to accept keys
             "worker_threads": 2 if lab.lean else 3,  # each costs processor time to start
+            "grains_cache": lab.lean,  # or each worker reads the master's own grains many times
             "log_level_logfile": "warning",
             **{key: free_port() for key in self._PORTS},
             **config,
@@ -434,7 +440,8 @@ class Target:
 
         def answered():
             pings.append(self.begin("test.ping"))
-            give_up = time.monotonic() + 1.5
+            # Longer each time, or the pings would pile up on a minion that is merely slow.
+            give_up = time.monotonic() + 1.5 * len(pings)
             until(lambda: any(ping.done() for ping in pings) or time.monotonic() > give_up)
             return any(ping.done() for ping in pings)
 
@@ -506,17 +513,75 @@ class Minion(Daemon, Target):
         return psutil.Process(recorded["pid"] if isinstance(recorded, dict) else recorded)
 
 
+class WindowsMinion(Minion):
+    """A minion under Wine. Only one runs at a time: ending it ends all that Wine runs."""
+
+    def __init__(self, lab, name, masters, config):
+        config = {
+            "verify_env": False,  # it sets ACLs, which Wine does not keep
+            "saltutil.timeout": 300,  # each new process takes many seconds
+            **config,
+        }
+        super().__init__(lab, name, masters, config)
+        for option in ("pki_dir", "sock_dir", "cachedir", "log_file", "pidfile"):
+            path = self.root / self.config[option]
+            folder = path if option.endswith("dir") else path.parent
+            folder.mkdir(parents=True, exist_ok=True)
+        self.configure(pki_dir=str(self.root / "pki"))
+
+    def local(self, value):
+        if isinstance(value, str | pathlib.Path) and str(value).startswith("/"):
+            return windows_path(value)
+        return value
+
+    def python(self, *arguments):
+        """Start the minion's Python."""
+        wine = self.lab.wine
+        return self.lab.start([*wine.python, *map(self.local, arguments)], wine.environment)
+
+    def command(self, script, *args):
+        return Command(
+            self.python(HERE / "launch.py", script, "-c", self.conf, "--out=json", *args)
+        )
+
+    def launch(self):
+        self._starts = self._connections()
+        # Python does not start here if its output is a file, so it is a pipe that stays quiet.
+        quiet = "--log-level=quiet"
+        self.process = self.python(HERE / "launch.py", self.script, "-c", self.conf, quiet)
+        return self
+
+    def kill(self):
+        if self.process is not None:
+            self.lab.wine.stop()
+            self.lab.end(self.process)
+            self.process = None
+            for pidfile in self.root.glob("run/**/*.pid"):
+                pidfile.unlink()
+
+    def _running(self):
+        assert self.process.poll() is None, f"{self.id} stopped: {self.process.communicate()}"
+        return True
+
+
 class Lab:
     """Owns a temporary folder and every process started in it.
 
     Unless *lean* is off, its daemons leave out what costs processor time and no test needs.
+    With a *wine*, its minions are Windows minions.
     """
 
-    def __init__(self, python=sys.executable, lean=True):
+    def __init__(self, python=sys.executable, lean=True, wine=None):
         # Short, because the path of a Unix socket is limited to about 100 bytes.
         self.root = pathlib.Path(tempfile.mkdtemp(prefix="lab")).resolve()
         self.root.chmod(0o755)
         self.python, self.lean = python, lean
+        self.wine = wine
+        self.environment = {
+            **os.environ,
+            "LAB_LEAN": "1" if lean else "",
+            "PYTHONDONTWRITEBYTECODE": "",  # stale bytecode is a real fault
+        }
         self.daemons, self._processes, self._keys = [], [], {}
         self._numbers = itertools.count(1)
 
@@ -535,7 +600,8 @@ class Lab:
         return self.daemons[-1]
 
     def minion(self, *masters, **config):
-        self.daemons.append(Minion(self, f"minion{next(self._numbers)}", masters, config))
+        kind = WindowsMinion if self.wine else Minion
+        self.daemons.append(kind(self, f"minion{next(self._numbers)}", masters, config))
         return self.daemons[-1]
 
     def proxy(self, name, master, **config):
@@ -546,9 +612,12 @@ class Lab:
 
     def spawn(self, script, *args, output=subprocess.PIPE, **environment):
         """Start a Salt command. salt-factories' own would block until it ends."""
+        return self.start([self.python, HERE / "launch.py", script, *args], environment, output)
+
+    def start(self, command, environment, output=subprocess.PIPE):
         process = subprocess.Popen(
-            [self.python, HERE / "launch.py", script, *map(str, args)],
-            env={**os.environ, **environment},
+            list(map(str, command)),
+            env={**self.environment, **environment},
             cwd=self.root,
             stdin=subprocess.DEVNULL,
             stdout=output,

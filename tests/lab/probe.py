@@ -36,7 +36,7 @@ def daemon():
     """Describe the daemon that this job was forked from."""
     import salt.minion
 
-    methods = ("handle_event", "pillar_refresh", "pillar_schedule_refresh")
+    methods = ("handle_event", "module_refresh", "pillar_refresh", "pillar_schedule_refresh")
     files = [getattr(salt.minion.Minion, name).__code__.co_filename for name in methods]
     hook = getattr(salt.minion.Minion.handle_event, "saltutil_wait", None)
     inner = [method.__code__.co_filename for method in hook._stock.values()] if hook else []
