@@ -92,14 +92,16 @@ def test_a_grain_that_uses_com(resync, master, minion):
     assert minion.call("saltutil.pending")["grains"] == []
 
 
-@pytest.mark.parametrize("attempt", range(3))
-def test_three_syncs_at_once(resync, master, minion, attempt):
-    names = [f"tool{number}" for number in range(10)]
+def test_three_syncs_at_once(resync, master, minion):
+    # So many that the syncs overlap, and the plain ones tire of waiting for their turn.
+    names = [f"tool{number:02}" for number in range(40)]
     for name in names:
-        master.deploy(f"_modules/{name}.py", says(attempt))
+        master.deploy(f"_modules/{name}.py", says(name))
+    (minion.extmods / "modules/retired.py").touch()
     before = len(minion.log())
-    jobs = [minion.begin("saltutil.sync_all", wait=wait) for wait in (False, True, False)]
-    synced = [name for job in jobs for name in job.value()["modules"]]
-    assert sorted(synced) == [f"modules.{name}" for name in names]
+    jobs = [minion.begin("saltutil.sync_all", wait=wait) for wait in (True, False, False)]
+    synced = {name for job in jobs for name in job.value()["modules"]}
+    assert synced == {f"modules.{name}" for name in names}
+    assert modules(minion) == [f"{name}.py" for name in names]
     assert "could not sync" not in minion.log()[before:]
-    assert minion.call("tool9.says") == attempt
+    assert minion.call("tool39.says") == "tool39"
