@@ -124,3 +124,12 @@ def test_its_comment_has_what_salt_may_drop(master, minion):
     comment = by_tag(result.value)["again"]["comment"]
     assert not result.ok
     assert "doomed: the disk is full" in comment and "nested: Skipped" in comment
+
+
+@pytest.mark.main
+@pytest.mark.unix
+@pytest.mark.one_line(3007)
+def test_an_inner_state_may_be_parallel(master, minion):
+    master.write("outer.sls", {"again": {"saltutil.apply": [{"mods": "inner"}]}})
+    master.deploy("inner.sls", {"aside": {"test.succeed_with_changes": [{"parallel": True}]}})
+    assert by_tag(minion.call("state.apply", "outer"))["aside"]["changes"]
