@@ -30,6 +30,10 @@ from typing import IO, Any, NamedTuple, NoReturn, TypeVar
 
 from salt.exceptions import CommandExecutionError
 
+if sys.platform == "win32":
+    # Not later: the first import prepares its own thread for COM, and that has to be the main one.
+    import pythoncom
+
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
@@ -96,7 +100,7 @@ class Deadline:
         def target() -> None:
             try:
                 # The channels of early 3007 releases expect their thread to have an event loop.
-                with contextlib.closing(asyncio.new_event_loop()) as loop:
+                with contextlib.closing(asyncio.new_event_loop()) as loop, with_com():
                     asyncio.set_event_loop(loop)
                     result = work()
                 future.set_result(result)
@@ -131,6 +135,16 @@ def can_fork() -> bool:
     """Tell whether this job has a process to itself, on a system where forking is safe."""
     own_process = threading.current_thread() is threading.main_thread()
     return own_process and sys.platform not in ("win32", "darwin")
+
+
+@contextlib.contextmanager
+def with_com() -> Iterator[None]:
+    """Let users' code call COM in another thread, as it can in a job's main thread on Windows."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform == "win32":
+            pythoncom.CoInitialize()
+            stack.callback(pythoncom.CoUninitialize)
+        yield
 
 
 def announce(activity: str) -> None:

@@ -188,7 +188,11 @@ def _find_bus(opts: Opts, deadline: Deadline) -> socket.socket:
 def _try_hash_types(opts: Opts) -> socket.socket | None:
     """The socket is named after a hash of the id, and ``hash_type`` may have been edited."""
     configured = opts["hash_type"]
-    for hash_type in dict.fromkeys((configured, *_HASH_TYPES)):
+    hash_types = [configured]
+    # A port has no hash in it, and Windows takes 2 s to refuse each connection.
+    if opts["ipc_mode"] != "tcp":
+        hash_types += _HASH_TYPES
+    for hash_type in dict.fromkeys(hash_types):
         opts["hash_type"] = hash_type
         with contextlib.suppress(NoDaemon, ValueError):  # The latter is a hash that FIPS bans.
             sock = _connect(_address(opts))

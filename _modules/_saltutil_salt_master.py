@@ -6,6 +6,7 @@ import contextlib
 import logging
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ import salt.utils.url
 from salt.exceptions import CommandExecutionError, SaltException, SaltRenderError
 from salt.utils.asynchronous import SyncWrapper
 
+from ._saltutil_core_deadline import with_com
 from ._saltutil_core_protocol import Grains, Opts, Pillar
 from ._saltutil_core_report import PROCESS_GRAINS, differs, is_broken_as_before, render_errors
 from ._saltutil_salt_grains import Settling
@@ -117,18 +119,27 @@ def as_secret(pillar: Pillar) -> Pillar:
 def _compile(opts: Opts, clean_cache: bool, override: Pillar | None = None) -> Pillar:
     # A masterless compile would merge the old pillar in, removed keys and all.
     own = copy_opts(opts, pillar={}).copy()  # type: ignore[attr-defined]
-    # Only the asynchronous client can ask the master to clear its pillar cache.
-    client = SyncWrapper(
-        salt.pillar.get_async_pillar,
-        args=(own, opts["grains"], opts["id"], opts["saltenv"]),
-        kwargs={
-            "pillar_override": override,
-            "pillarenv": opts["pillarenv"],
-            "clean_cache": clean_cache,
-        },
-        async_methods=["compile_pillar"],
-        close_methods=["destroy"],
-    )
+
+    async def compile_pillar() -> object:
+        # Only the asynchronous client can ask the master to clear its pillar cache. It is made
+        # on the running loop: in 3006.9 it would take up an earlier one, even if that is closed.
+        with with_com():
+            compiler = salt.pillar.get_async_pillar(
+                own,
+                opts["grains"],
+                opts["id"],
+                opts["saltenv"],
+                pillar_override=override,
+                pillarenv=opts["pillarenv"],
+                clean_cache=clean_cache,
+            )
+            try:
+                return await compiler.compile_pillar()
+            finally:
+                compiler.destroy()
+
+    methods = {"compile_pillar": compile_pillar}
+    client = SyncWrapper(types.SimpleNamespace, kwargs=methods, async_methods=[*methods])
     try:
         pillar: Pillar = client.compile_pillar()
     except SaltException as exc:

@@ -6,6 +6,7 @@ hash request. No live file changes before ``install``, and none is deleted after
 
 from __future__ import annotations
 
+import logging
 import os
 import pathlib
 from collections.abc import Callable
@@ -23,6 +24,8 @@ from ._saltutil_salt_loader import Overlay, with_globals
 from ._saltutil_salt_master import download_error, source_name
 from ._saltutil_sync_install import Overtaken, Workspace
 from ._saltutil_sync_source import Copy, Source
+
+log = logging.getLogger(__name__)
 
 
 class Sync:
@@ -106,7 +109,7 @@ class Sync:
             self._fail(path.partition("/")[0], error)
         undelivered = _module_names([*failures])
         self.synced = [name for name in self.synced if name not in undelivered]
-        gone = [path for path in removals if not os.path.lexists(self._live(path))]
+        gone = [path for path in removals if not self.workspace.has(path)]
         self.removed = _module_names(gone)
         self._tidy_as_stock_does(touched=bool(self.synced or gone))
 
@@ -126,8 +129,7 @@ class Sync:
         wanted: dict[str, Copy] = {}
         changes: list[str] = []
         failed: set[str] = set()
-        for saltenv in saltenvs:
-            paths = [path for path in self._served(saltenv) if rules.selects(path)]
+        for saltenv, paths in self._selected(rules, saltenvs):
             for path, version in self.source.versions(saltenv, paths).items():
                 name = path.removeprefix(f"_{form}/")
                 try:
@@ -154,6 +156,23 @@ class Sync:
             stale = decide.deletable(rules, present, wanted, self.source.serves_anywhere)
             self.surplus += [f"{form}/{name}" for name in stale]
 
+    def _selected(self, rules: decide.Rules, saltenvs: list[str]) -> list[tuple[str, list[str]]]:
+        """List each environment's files. Of names that are one file here, the last one wins."""
+        identity = self.workspace.identity
+        selected = []
+        winners = {}
+        for saltenv in saltenvs:
+            paths = [path for path in self._served(saltenv) if rules.selects(path)]
+            selected.append((saltenv, paths))
+            winners.update({identity(path): path for path in paths})
+        for _, paths in selected:
+            for path in paths.copy():
+                winner = winners[identity(path)]
+                if path != winner:
+                    log.warning("Leaving out %s: on this file system it is %s", path, winner)
+                    paths.remove(path)
+        return selected
+
     def _served(self, saltenv: str) -> list[str]:
         """List an environment that the caller asked for, which therefore has to exist."""
         if saltenv not in self.unknown_saltenvs and not self.source.has_environment(saltenv):
@@ -169,12 +188,12 @@ class Sync:
     ) -> str | None:
         if name in wanted:
             return wanted[name].digest
-        return files.digest(self._live(f"{form}/{name}"), copy.hash_type)
+        return self.workspace.live_digest(f"{form}/{name}", copy.hash_type)
 
     def _stage(self, form: str, name: str, copy: Copy) -> bool:
         """Stage one file, if it changes. False if it is refused, and the minion keeps its own."""
         path = f"{form}/{name}"
-        if files.digest(self._live(path), copy.hash_type) == copy.digest:
+        if self.workspace.live_digest(path, copy.hash_type) == copy.digest:
             return True  # A later environment has put back what an earlier one changed.
         if os.path.isdir(self._live(path)):
             self._fail(form, f"{self._live(path)} is a folder")

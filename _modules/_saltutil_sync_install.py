@@ -8,6 +8,8 @@
    what older syncs have staged for the same module types. From then on the file system refuses
    their changes, at whatever instruction they were stopped.
 5. A workspace is locked for as long as its process lives. The next sync removes one that is not.
+
+Windows bends rule 4. It renames no file that is open, so such a file is overwritten in place.
 """
 
 from __future__ import annotations
@@ -32,6 +34,9 @@ log = logging.getLogger(__name__)
 
 _WORKSPACE = ".sync-"
 _MAX_LOCK_WAIT = 3.0
+# On Windows, Python turns 0o700 into an ACL that inherits nothing from Salt's own. Files that are
+# renamed out of such a folder would take it along.
+_FOLDER_MODE = 0o777 if sys.platform == "win32" else 0o700
 _open_locks: set[int] = set()
 
 
@@ -51,20 +56,21 @@ class Workspace:
         self._deadline = deadline
         self._path = os.path.join(folder, _WORKSPACE + uuid.uuid4().hex)
         self._older: list[str] = []
+        self._ignores_case = False
         self._life = contextlib.ExitStack()
 
     def open(self) -> None:
-        os.makedirs(self.folder, mode=0o700, exist_ok=True)
+        os.makedirs(self.folder, mode=_FOLDER_MODE, exist_ok=True)
         with self._turn():
             for name in os.listdir(self.folder):
                 path = os.path.join(self.folder, name)
                 if name.startswith(_WORKSPACE) and os.path.isdir(path) and not _swept(path):
                     self._older.append(path)
-            # Not with a mode: on Windows that sets an ACL, which the files would take along.
-            os.mkdir(self._path)
+            os.mkdir(self._path, _FOLDER_MODE)
             self._life.callback(_discard, self._path)
-            os.chmod(self._path, 0o700)
             self._life.enter_context(_lock(self._path))
+        shouted = os.path.basename(self._path).upper()
+        self._ignores_case = os.path.exists(os.path.join(self.folder, shouted))
 
     def close(self) -> None:
         self._life.close()
@@ -74,6 +80,22 @@ class Workspace:
         self.stamp = self.stamp or code_stamp(self.folder)
         with self._in_use(""), contextlib.suppress(FileExistsError):
             os.mkdir(os.path.join(self._path, form))
+
+    def identity(self, path: str) -> str:
+        """Return a text that is the same for all spellings of one file."""
+        if self._ignores_case:  # As on Windows and macOS.
+            return path.lower()
+        return path
+
+    def has(self, path: str) -> bool:
+        """Tell whether a file is live. Under another spelling, it is another module."""
+        there = os.path.lexists(os.path.join(self.folder, path))
+        return there and not any(self._misspellings(path))
+
+    def live_digest(self, path: str, hash_type: str) -> str | None:
+        if not self.has(path):
+            return None
+        return digest(os.path.join(self.folder, path), hash_type)
 
     def stage(self, form: str, source: str) -> str:
         """Copy a file in, and return where it is."""
@@ -88,7 +110,8 @@ class Workspace:
         tree = os.path.join(self._path, "candidate")
         try:
             os.mkdir(tree)
-            for path in {*_live_files(self.folder), *writes}.difference(removals):
+            kept = set(_live_files(self.folder)).difference(removals)
+            for path in [*writes, *self._besides(kept, writes)]:
                 source = writes.get(path) or os.path.join(self.folder, path)
                 target = os.path.join(tree, path)
                 os.makedirs(os.path.dirname(target), exist_ok=True)
@@ -126,7 +149,9 @@ class Workspace:
             if failures:
                 removals = ()
             # Bytecode goes first: Salt's loader would go on loading a module from that alone.
-            for path in sorted(removals, key=lambda path: source_of(path) == path):
+            for path in sorted(
+                self._besides(removals, writes), key=lambda path: source_of(path) == path
+            ):
                 try:
                     self._remove(path)
                 except OSError as exc:
@@ -140,7 +165,32 @@ class Workspace:
             if os.path.isfile(target):
                 _inherit_metadata(staged, os.stat(target))
             make_private_folder(os.path.dirname(target))
-            os.replace(staged, target)
+            try:
+                os.replace(staged, target)
+            except PermissionError:
+                # Another process has it open. Windows still lets it be overwritten, as stock does.
+                shutil.copy2(staged, target)
+        for actual, wanted in self._misspellings(path):
+            os.rename(actual, wanted)
+
+    def _besides(self, paths: Collection[str], writes: Collection[str]) -> list[str]:
+        """Leave out the *paths* whose file is written, under whichever spelling."""
+        written = set(map(self.identity, writes))
+        return [path for path in paths if self.identity(path) not in written]
+
+    def _misspellings(self, path: str) -> Iterator[tuple[str, str]]:
+        """Yield each part of a live path that is there in another case, and how it should be."""
+        if not self._ignores_case:
+            return
+        parent = self.folder
+        for part in path.split("/"):
+            wanted = os.path.join(parent, part)
+            if not os.path.lexists(wanted):
+                return
+            for name in os.listdir(parent):
+                if name != part and self.identity(name) == self.identity(part):
+                    yield os.path.join(parent, name), wanted
+            parent = wanted
 
     def _remove(self, path: str) -> None:
         target = os.path.join(self.folder, path)
@@ -194,7 +244,7 @@ def listing(folder: str) -> Iterator[str]:
 def make_private_folder(folder: str) -> None:
     if not os.path.isdir(folder):
         make_private_folder(os.path.dirname(folder))
-        os.makedirs(folder, mode=0o700, exist_ok=True)
+        os.makedirs(folder, mode=_FOLDER_MODE, exist_ok=True)
 
 
 def remove_empty_folders(folder: str) -> None:

@@ -57,11 +57,13 @@ def master(shared_master):
 
 
 @pytest.fixture
-def minion(shared_minion, master, route):
+def minion(request, shared_minion, master, route):
     """The shared minion. A test that changes its code or grains cleans up with ``resync``."""
     yield shared_minion
-    master.relay.open_gates()
-    if route.name != "stock":
+    held = master.relay.open_gates()
+    # The waiting call of ``resync`` takes its turn after the test's refreshes anyway.
+    covered = "resync" in request.fixturenames and not held
+    if route.name != "stock" and not covered:
         until(lambda: shared_minion.waiting() == 0, "the test's refreshes to end")
 
 

@@ -14,7 +14,7 @@ def by_tag(result):
     return {tag.split("_|-")[1]: state for tag, state in result.items()}
 
 
-@pytest.mark.main
+@pytest.mark.main(wine=True)
 def test_one_highstate_is_enough(resync, master, minion, tmp_path):
     out = tmp_path / "out"
     master.write("app.sls", "greeting: hello {{ grains.get('role') }}", tree="pillar")
@@ -127,7 +127,6 @@ def test_its_comment_has_what_salt_may_drop(master, minion):
 
 
 @pytest.mark.main
-@pytest.mark.unix
 @pytest.mark.one_line(3007)
 def test_an_inner_state_may_be_parallel(master, minion):
     master.write("outer.sls", {"again": {"saltutil.apply": [{"mods": "inner"}]}})

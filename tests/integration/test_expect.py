@@ -36,7 +36,7 @@ def test_a_new_module_arrives_past_the_masters_list_cache(resync, master, minion
     assert minion.call("fresh.v") == 1
 
 
-@pytest.mark.main
+@pytest.mark.main(wine=True)
 def test_a_match_is_repeated_until_it_holds(resync, master, minion):
     (minion.conf / "grains").write_text("role: web")
     master.pillar(tier="prod")

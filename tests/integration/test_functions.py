@@ -11,7 +11,6 @@ MASTERLESS_ONLY = {"sync_pillar", "sync_tops", "sync_wrapper"}
 
 
 @pytest.mark.main
-@pytest.mark.unix
 def test_every_refresh_and_sync_function_waits(master, minion):
     names = {name.partition(".")[2] for name in minion.call("sys.list_functions", "saltutil")}
     names = {name for name in names if "refresh" in name or name.startswith("sync_")}

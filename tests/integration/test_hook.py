@@ -13,7 +13,6 @@ def files(minion):
 
 
 @pytest.mark.main
-@pytest.mark.unix
 def test_first_call_after_sync_modules_and_after_a_restart(lab, master, own):
     minion = lab.minion(master).start()
     minion.call("saltutil.sync_modules")

@@ -20,7 +20,6 @@ def works(master, minion):
 @needs_git
 @pytest.mark.one_line(3007)
 @pytest.mark.main
-@pytest.mark.unix
 def test_gitfs_serves_the_code_and_nothing_else():
     with Lab() as lab:
         route = Route("gitfs", lab)

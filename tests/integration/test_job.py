@@ -120,7 +120,7 @@ def test_the_run_keeps_its_environments_and_override(master, minion):
     assert minion.call("probe.pillar", "mine") != "cli"
 
 
-@pytest.mark.main
+@pytest.mark.main(wine=True)
 def test_a_custom_function(resync, master, minion):
     master.deploy("_modules/tool.py", "def says(): return 'synced'")
     master.deploy("_grains/rack.py", "def rack(): return {'key': 'grain'}")

@@ -15,7 +15,6 @@ def on_disk(minion):
 
 
 @pytest.mark.main
-@pytest.mark.unix
 def test_pending_names_what_a_sync_then_changes(doomed, master, minion):
     schedule = {"job": {"function": "test.ping", "days": 9}}
     master.pillar(db="old", schedule=schedule)

@@ -7,7 +7,7 @@ from tests.lab import SALT_LINE, until
 SECRET = "s3cret-9f2c"
 
 
-@pytest.mark.main
+@pytest.mark.main(wine=True)
 def test_new_pillar_is_live_and_matches_after_one_compile(master, minion):
     master.pillar(role="web")
     before = master.compiles()
@@ -17,7 +17,7 @@ def test_new_pillar_is_live_and_matches_after_one_compile(master, minion):
     assert minion.call("probe.pillar", "role") == "web"
 
 
-@pytest.mark.main
+@pytest.mark.main(wine=True)
 def test_code_then_grains_then_pillar(resync, master, minion):
     master.deploy("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
     master.deploy("_modules/fresh.py", "def says(): return __pillar__['place']")
@@ -179,7 +179,7 @@ def test_salt_call_without_a_daemon_succeeds(lab, master, own, local):
     assert (details["return"], details["masters"]) == (True, {})
 
 
-@pytest.mark.main
+@pytest.mark.main(wine=True)
 def test_salt_call_without_a_daemon_reports_a_broken_pillar(lab, master, own):
     minion = lab.minion(master)
     minion.salt_call("saltutil.sync_all").value()

@@ -33,7 +33,6 @@ def keeps_the_promise(master, target, tmp_path):
 
 
 @pytest.mark.main
-@pytest.mark.unix
 def test_threads(master, own, tmp_path):
     master.deploy("_modules/tool.py", "def says(): return 1\ndef dropped(): return 1")
     minion = own.minion(master, multiprocessing=False)

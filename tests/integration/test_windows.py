@@ -39,8 +39,9 @@ def held_open(minion, path):
 
 
 def test_it_is_a_windows_minion(minion):
-    assert minion.call("probe.grain", "kernel") == "Windows"
-    assert minion.call("saltutil.hook_status")["problems"] == []
+    result = minion.call(["probe.grain", "saltutil.hook_status"], ["kernel"], [])
+    assert result["probe.grain"] == "Windows"
+    assert result["saltutil.hook_status"]["problems"] == []
 
 
 def test_names_that_differ_only_in_case_stop_nothing_else(resync, master, minion):
@@ -51,45 +52,55 @@ def test_names_that_differ_only_in_case_stop_nothing_else(resync, master, minion
     result = minion.call("saltutil.sync_all", refresh=False)
     assert "modules.zebra" in result["modules"]
     assert result["returners"] == ["returners.later"]
-    assert [name.lower() for name in modules(minion)] == ["twin.py", "zebra.py"]
-    assert "overt" not in minion.log()
+    assert modules(minion) == ["twin.py", "zebra.py"]
+    assert "Leaving out _modules/Twin.py" in minion.log()
+    assert minion.call("saltutil.sync_modules", "base", expect="modules.twin") == []
+    assert minion.call("twin.says") == "lower"
 
 
-@pytest.mark.parametrize("wait", [False, True], ids=["plain", "waiting"])
-def test_a_module_that_another_process_holds_open_is_updated(resync, master, minion, wait):
+def test_a_module_that_another_process_holds_open_is_updated(resync, master, minion):
     for name in "az":
         master.deploy(f"_modules/{name}.py", says("old"))
-    minion.call("saltutil.sync_modules", refresh=False)
-    for name in "az":
-        master.deploy(f"_modules/{name}.py", says("new"))
+    minion.call("saltutil.sync_modules", "base", refresh=False)
     with held_open(minion, minion.extmods / "modules/a.py"):
-        assert minion.call("saltutil.sync_modules", wait=wait) == ["modules.a", "modules.z"]
-    assert minion.call(["a.says", "z.says"], [], []) == {"a.says": "new", "z.says": "new"}
+        for word, wait in (("new", False), ("now", True)):
+            for name in "az":
+                master.deploy(f"_modules/{name}.py", says(word))
+            synced = minion.call("saltutil.sync_modules", "base", wait=wait)
+            assert synced == ["modules.a", "modules.z"]
+            assert minion.call(["a.says", "z.says"], [], []) == {"a.says": word, "z.says": word}
 
 
-def test_a_module_that_is_renamed_in_case_only_is_live(resync, master, minion):
-    old = master.deploy("_modules/Renamed.py", says("here"))
-    minion.call("saltutil.sync_modules", refresh=False)
-    old.rename(old.with_name("renamed.py"))
+def test_what_is_renamed_in_case_only_is_live(resync, master, minion):
+    module = master.write("_modules/Renamed.py", says("module"))
+    package = master.deploy("_modules/Pack/__init__.py", says("package")).parent
+    minion.call("saltutil.sync_modules", "base", refresh=False)
+    module.rename(module.with_name("renamed.py"))
+    package.rename(package.with_name("pack"))
     master.clear_list_cache()
-    minion.call("saltutil.sync_modules", wait=True)
+    details = minion.call("saltutil.sync_modules", "base", wait=True, details=True)
+    assert details["synced"] == ["modules.pack.__init__", "modules.renamed"]
+    assert details["removed"] == ["modules.Pack.__init__", "modules.Renamed"]
     assert modules(minion) == ["renamed.py"]
-    assert minion.call("renamed.says") == "here"
+    said = minion.call(["renamed.says", "pack.says"], [], [])
+    assert said == {"renamed.says": "module", "pack.says": "package"}
 
 
-def test_a_virtual_that_uses_com(resync, master, minion):
-    master.deploy("_modules/com.py", DISPATCH + "def __virtual__(): return count() == 0")
-    assert "not_loaded" not in minion.call("saltutil.sync_modules", wait=True, details=True)
-    assert minion.call("com.count") == 0
-
-
-def test_a_grain_that_uses_com(resync, master, minion):
+def test_a_grain_a_virtual_and_a_top_file_may_use_com(resync, master, minion):
+    master.write("_modules/com.py", DISPATCH + "def __virtual__(): return count() == 0")
     grain = DISPATCH.replace("count", "_count") + "def com(): return {'com': _count()}"
     master.write("_grains/com.py", grain)
-    states = {"sync": {"saltutil.sync_grains": [{"wait": True}]}, "read": run("probe.grain", "com")}
+    states = {
+        "sync": {"saltutil.sync_all": [{"wait": True}]},
+        "grain": run("probe.grain", "com"),
+        "module": run("com.count"),
+    }
     master.deploy("run.sls", states)
-    assert returned(by_id(minion.call("state.apply", "run"))["read"]) == 0
-    assert minion.call("saltutil.pending")["grains"] == []
+    result = by_id(minion.call("state.apply", "run"))
+    assert (returned(result["grain"]), returned(result["module"])) == (0, 0)
+
+    master.deploy("top.sls", "# {{ salt['com.count']() }}\nbase: {'*': [run]}")
+    assert "not_loaded" not in minion.call("saltutil.sync_all", wait=True, details=True)
 
 
 def test_three_syncs_at_once(resync, master, minion):
@@ -105,3 +116,15 @@ def test_three_syncs_at_once(resync, master, minion):
     assert modules(minion) == [f"{name}.py" for name in names]
     assert "could not sync" not in minion.log()[before:]
     assert minion.call("tool39.says") == "tool39"
+
+
+def test_a_bad_push_changes_nothing(resync, master, minion):
+    master.pillar(value="good")
+    master.deploy("_modules/app.py", says("works"))
+    minion.call("saltutil.sync_all", wait=True)
+    master.write("_modules/app.py", says("newer"))
+    assert minion.call("saltutil.pending")["modules"] == ["modules.app"]
+    master.write("app.sls", "a: [b", tree="pillar")
+    assert "failed to render" in minion.fail("saltutil.sync_all", wait=True)
+    kept = minion.call(["app.says", "probe.pillar"], [], ["value"])
+    assert kept == {"app.says": "works", "probe.pillar": "good"}

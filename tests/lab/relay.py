@@ -42,10 +42,13 @@ class Relay:
         return gate
 
     def open_gates(self):
+        """Open them all, and tell whether there were any."""
         with self._lock:
+            any_gates = bool(self._gates)
             self._armed.clear()
             while self._gates:
                 self._gates.pop().open()
+        return any_gates
 
     def start(self):
         listener = socket.create_server(self.address)

@@ -40,7 +40,7 @@ def test_imports_follow_the_roles(path):
     ours = {name for name in imports(path) if name.startswith("_saltutil_")}
     assert set(map(role, ours)) <= MAY_IMPORT[role(path.stem)]
     if role(path.stem) == "core":
-        others = set(imports(path)) - ours - {"salt.exceptions"}
+        others = set(imports(path)) - ours - {"salt.exceptions", "pythoncom"}
         assert {name.partition(".")[0] for name in others} <= sys.stdlib_module_names
 
 
