@@ -33,6 +33,9 @@ from ._saltutil_sync_rules import source_of
 log = logging.getLogger(__name__)
 
 _WORKSPACE = ".sync-"
+# An empty folder among the staged files of a module type, without which they are void. Windows
+# would not remove their own folder while one of them is open.
+_PERMIT = "permit"
 _MAX_LOCK_WAIT = 3.0
 # On Windows, Python turns 0o700 into an ACL that inherits nothing from Salt's own. Files that are
 # renamed out of such a folder would take it along.
@@ -78,8 +81,12 @@ class Workspace:
     def begin(self, form: str) -> None:
         """Begin to plan a module type, before anything about it is read."""
         self.stamp = self.stamp or code_stamp(self.folder)
-        with self._in_use(""), contextlib.suppress(FileExistsError):
-            os.mkdir(os.path.join(self._path, form))
+        try:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(os.path.join(self._path, form))
+                os.mkdir(os.path.join(self._path, form, _PERMIT))
+        except FileNotFoundError:
+            raise Overtaken from None
 
     def identity(self, path: str) -> str:
         """Return a text that is the same for all spellings of one file."""
@@ -125,7 +132,7 @@ class Workspace:
         if self.stamp not in (None, code_stamp(self.folder)):
             raise Overtaken
         for form in set(map(_form_of, paths)):
-            if not os.path.isdir(os.path.join(self._path, form)):
+            if not self._is_permitted(form):
                 raise Overtaken
 
     def install(
@@ -198,6 +205,9 @@ class Workspace:
             with self._in_use(_form_of(path)):
                 os.replace(target, self._new_path(_form_of(path)))
 
+    def _is_permitted(self, form: str) -> bool:
+        return os.path.isdir(os.path.join(self._path, form, _PERMIT))
+
     def _new_path(self, form: str) -> str:
         return os.path.join(self._path, form, uuid.uuid4().hex)
 
@@ -207,7 +217,7 @@ class Workspace:
         try:
             yield
         except FileNotFoundError:
-            if os.path.isdir(os.path.join(self._path, form)):
+            if self._is_permitted(form):
                 raise
             raise Overtaken from None
 

@@ -1,0 +1,122 @@
+"""Rules of Windows that Wine does not keep, played by mocks."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+import sys
+
+import mock
+import pytest
+
+from _modules import _saltutil_salt_bus as bus
+from _modules import _saltutil_sync_install as install
+from _modules._saltutil_core_deadline import Deadline
+from tests.lab.daemons import write
+
+
+@pytest.fixture
+def live(tmp_path):
+    return write(tmp_path / "extmods/modules/tool.py", "live")
+
+
+@pytest.fixture
+def plan(tmp_path):
+    """Return a function that begins a sync, and stages one text for each given path."""
+    with contextlib.ExitStack() as cleanup:
+
+        def plan(files, module=install):
+            workspace = module.Workspace(str(tmp_path / "extmods"), deadline=None)
+            cleanup.callback(workspace.close)
+            workspace.open()
+            workspace.begin("modules")
+            writes = {}
+            for path, text in files.items():
+                writes[path] = workspace.stage("modules", write(tmp_path / "served", text))
+            return workspace, writes
+
+        yield plan
+
+
+@pytest.fixture
+def open_files(monkeypatch):
+    """A list of paths. Neither these nor a folder above one can be renamed or removed."""
+    paths = []
+
+    def guarded(function):
+        def call(*arguments):
+            for argument in arguments:
+                if any(f"{path}/".startswith(f"{argument}/") for path in paths):
+                    raise PermissionError(13, "Access is denied", argument)
+            return function(*arguments)
+
+        return call
+
+    def rmtree(folder, ignore_errors):
+        for parent, _, names in os.walk(folder, topdown=False):
+            for name in names:
+                with contextlib.suppress(PermissionError):
+                    os.remove(os.path.join(parent, name))
+            with contextlib.suppress(PermissionError):
+                os.rmdir(parent)
+
+    for name in ("rename", "replace", "remove", "rmdir"):
+        monkeypatch.setattr(os, name, guarded(getattr(os, name)))
+    monkeypatch.setattr(shutil, "rmtree", rmtree)
+    return paths
+
+
+def test_a_folder_with_an_open_file_stops_no_newer_sync_and_saves_no_older(live, plan, open_files):
+    older, writes = plan({"modules/tool.py": "older"})
+    open_files.extend(writes.values())
+    newer, _ = plan({})
+    assert newer.install(["modules"], {}, []) == {}
+    open_files.clear()
+    with pytest.raises(install.Overtaken):
+        older.install(["modules"], writes, [])
+    assert live.read_text() == "live"
+
+
+def test_a_workspace_that_could_not_be_removed_is_swept_later(live, plan, open_files):
+    first, writes = plan({"modules/tool.py": "new"})
+    open_files.extend(writes.values())
+    first.close()
+    assert list(live.parent.parent.glob(".*"))
+    open_files.clear()
+    second, _ = plan({})
+    second.close()
+    assert not list(live.parent.parent.glob(".*"))
+
+
+def test_an_open_file_is_overwritten_and_its_bytecode_outdated(live, plan, open_files):
+    before = live.stat()
+    open_files.append(live)
+    workspace, writes = plan({"modules/tool.py": "next"})
+    assert workspace.install(["modules"], writes, []) == {}
+    assert live.read_text() == "next"
+    assert int(live.stat().st_mtime) > int(before.st_mtime)
+
+
+def test_no_folder_gets_an_acl_of_its_own(plan):
+    """Python gives one to a folder of mode 0o700, as ``mkdtemp`` makes. A renamed file keeps it."""
+    on_windows = importlib.util.module_from_spec(install.__spec__)
+    with mock.patch.object(sys, "platform", "win32"):
+        install.__spec__.loader.exec_module(on_windows)
+    with mock.patch("os.mkdir", wraps=os.mkdir) as mkdir:
+        workspace, writes = plan({"modules/pack/tool.py": "new"}, on_windows)
+        assert workspace.install(["modules"], writes, []) == {}
+    modes = {os.path.basename(call.args[0]): call.args[1:] for call in mkdir.call_args_list}
+    assert {"extmods", "modules", "pack"} <= modes.keys()
+    assert (0o700,) not in modes.values()
+
+
+def test_without_a_daemon_only_one_connection_is_refused(tmp_path):
+    """Each takes 2 s."""
+    opts = {"ipc_mode": "tcp", "hash_type": "sha256", "pidfile": str(tmp_path / "absent")}
+    with (
+        mock.patch.object(bus, "_address", return_value=("127.0.0.1", 4510)),
+        mock.patch("socket.create_connection", side_effect=ConnectionRefusedError) as connect,
+        pytest.raises(bus.NoDaemon),
+    ):
+        bus.Subscription(opts, Deadline(0))
+    assert connect.call_count == 1
