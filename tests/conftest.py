@@ -2,7 +2,7 @@ import hypothesis
 import pytest
 import salt._logging
 
-from tests.lab import SALT_LINE, wine
+from tests.lab import SALT_LINE, lean, wine
 from tests.lab.routes import PIP_ROUTES, ROUTES
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -11,6 +11,7 @@ hypothesis.settings.load_profile("seeded")
 
 # Salt keeps its early log records, and would print them at exit to a stream that pytest has closed.
 salt._logging.shutdown_temp_handler()
+lean.spare_needless_work()
 
 
 def pytest_addoption(parser):

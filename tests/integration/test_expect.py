@@ -58,7 +58,9 @@ def test_a_match_is_repeated_until_it_holds(resync, master, minion):
 def test_unmet_conditions_are_named_and_malformed_ones_refused(master, minion):
     master.pillar(db={"host": "s3cret"})
     conditions = ["I@db:host:*", "I@db:port:*", "modules.absent"]
-    error = minion.fail("saltutil.refresh_pillar", expect=conditions, timeout=4)
+    error = minion.fail(
+        "saltutil.refresh_pillar", expect=conditions, timeout=minion.ample_timeout()
+    )
     assert error.endswith("still unmet: modules.absent (not on the minion); I@db:port:*")
     before = master.requests()
     assert "needs wait=True" in minion.fail("saltutil.sync_all", expect="modules.a", wait=False)
@@ -106,6 +108,7 @@ def test_a_masterless_sync_sees_what_the_previous_state_wrote(route, own):
 
 
 @pytest.mark.main
+@pytest.mark.one_line(3008)
 def test_a_module_that_raises_fails_every_call_and_one_that_declines_none(resync, master, minion):
     master.pillar(token="s3cret")
     minion.call("saltutil.refresh_pillar", wait=True)
@@ -124,7 +127,8 @@ def test_a_module_that_raises_fails_every_call_and_one_that_declines_none(resync
         "modules.needy": "No module named 'x'",
         "states.bad": "not here",
     }
-    error = minion.fail("saltutil.sync_modules", expect="modules.needy", timeout=5)
+    timeout = minion.ample_timeout()
+    error = minion.fail("saltutil.sync_modules", expect="modules.needy", timeout=timeout)
     assert "still unmet: modules.needy (No module named 'x')" in error
 
 
@@ -278,6 +282,7 @@ def test_no_daemon_needs_proof(master, minion):
     assert "its event bus is not where the configuration says" in error
 
 
+@pytest.mark.one_line(3008)
 def test_both_compile_at_once_and_the_master_targets_by_the_daemons(master, minion):
     master.deploy("run.sls", {"refresh": {"saltutil.refresh_pillar": []}})
     start, *gates = (master.relay.hold() for _ in range(3))

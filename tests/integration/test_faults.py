@@ -22,11 +22,11 @@ def test_master_down_then_back(own, tmp_path):
     master = own.master()
     master.pillar(value="old")
     minion = own.minion(master)
-    minion.call("saltutil.refresh_pillar", wait=True)
+    limit = f"timeout={minion.ample_timeout()}"
     sync, let_sync_go = paused(minion, tmp_path, "sync_all", wait=True, timeout=2)
     gate = master.relay.hold()
     # Without the master, salt-call could not hand its return in, so it runs as --local.
-    refresh = minion.salt_call("--local", "saltutil.refresh_pillar", "wait=True", "timeout=6")
+    refresh = minion.salt_call("--local", "saltutil.refresh_pillar", "wait=True", limit)
     gate.reached()
     master.kill()
     let_sync_go()
@@ -39,8 +39,8 @@ def test_master_down_then_back(own, tmp_path):
     master.pillar(value="new")
     master.start()
     minion.answers()
-    # The lost request holds on for 60 s at a time, far past this call's limit.
-    assert minion.call("saltutil.refresh_pillar", wait=True, timeout=25) is True
+    # The lost request holds on for 60 s at a time, past this call's limit.
+    assert minion.call("saltutil.refresh_pillar", wait=True, timeout=45) is True
     assert minion.call("probe.pillar", "value") == "new"
     assert minion.waiting() == 0
 

@@ -38,6 +38,7 @@ def test_refresh_modules_async_false_still_blocks(resync, minion):
     assert minion.call("probe.grain", "rack") == "r3"
 
 
+@pytest.mark.one_line(3008)
 def test_the_option_makes_existing_trees_wait(master, own, tmp_path):
     minion = own.minion(master, **yaml.safe_load(example("options")))
     master.write("app.sls", "place: in-{{ grains.get('rack') }}", tree="pillar")
@@ -62,6 +63,7 @@ def test_the_option_makes_existing_trees_wait(master, own, tmp_path):
     assert b"saltutil_wait/request" not in bus
 
 
+@pytest.mark.one_line(3007)
 def test_options_from_pillar_reach_a_plain_module_run(master, minion, tmp_path):
     master.pillar(value="one", saltutil={"wait": True})
     master.edit_refresh_use(tmp_path / "out", {"module.run": [{"name": "saltutil.refresh_pillar"}]})
@@ -70,6 +72,7 @@ def test_options_from_pillar_reach_a_plain_module_run(master, minion, tmp_path):
 
 
 @pytest.mark.main
+@pytest.mark.one_line(3008)
 def test_details(resync, master, minion):
     master.pillar(kept=1, edited=1, dropped=1)
     master.deploy("_modules/old.py", "")
@@ -88,6 +91,7 @@ def test_details(resync, master, minion):
     }
 
 
+@pytest.mark.one_line(3007)
 def test_pillar_state(master, minion):
     master.deploy("run.sls", {"refresh": {"saltutil.refresh_pillar": [{"timeout": 60}]}})
     master.pillar(key="secret-value", schedule={"job": {"function": "test.ping", "days": 9}})

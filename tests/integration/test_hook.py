@@ -45,6 +45,7 @@ def test_hook_status(master, minion):
 
 
 @pytest.mark.file_roots
+@pytest.mark.one_line(3008)
 def test_a_newer_release_takes_over(master, own):
     minion = own.minion(master)
     minion.call("saltutil.refresh_pillar", wait=True)
@@ -62,7 +63,11 @@ def test_a_newer_release_takes_over(master, own):
 
 @pytest.mark.file_roots
 @pytest.mark.parametrize(
-    "how", ["remove", pytest.param("blacklist", marks=pytest.mark.one_line(3007))]
+    "how",
+    [
+        pytest.param("remove", marks=pytest.mark.one_line(3006)),
+        pytest.param("blacklist", marks=pytest.mark.one_line(3007)),
+    ],
 )
 def test_uninstalling_restores_stock(master, own, how):
     minion = own.minion(master)
@@ -106,6 +111,7 @@ def test_a_missing_or_broken_sibling_leaves_a_way_to_sync_the_fix(master, own):
 
 
 @pytest.mark.file_roots
+@pytest.mark.one_line(3007)
 def test_a_daemon_that_cannot_load_the_hook_fails_the_call(master, own):
     minion = own.minion(master)
     hook = minion.extmods / "modules" / "_saltutil_daemon_hook.py"

@@ -10,7 +10,11 @@ NEW_STYLE = {"module.run": [{"saltutil.refresh_pillar": [{"wait": True}]}]}
 OLD_STYLE = {"module.run": [{"name": "saltutil.refresh_pillar"}, {"wait": True}]}
 
 
-@pytest.mark.parametrize("refresh", [NEW_STYLE, OLD_STYLE], ids=["new-style", "old-style"])
+@pytest.mark.parametrize(
+    "refresh",
+    [NEW_STYLE, pytest.param(OLD_STYLE, marks=pytest.mark.one_line(3007))],
+    ids=["new-style", "old-style"],
+)
 def test_every_reader_in_a_state_run(master, minion, tmp_path, refresh):
     master.pillar(release="one", dropped="yes")
     master.deploy("release.j2", "{{ pillar.release }} {{ salt['pillar.get']('release') }}")
@@ -87,6 +91,7 @@ def test_a_name_that_was_removed_from_a_module_is_gone(resync, master, minion):
     assert returned(by_id(minion.call("state.apply", "run"))["use"]) == 2
 
 
+@pytest.mark.one_line(3007)
 def test_a_helper_that_the_daemon_imported_is_reloaded(resync, master, minion):
     master.deploy("_grains/rack.py", "import racks\ndef rack(): return {'rack': racks.NAME}")
     for name in ("r1", "r2"):
@@ -157,6 +162,7 @@ def test_the_manuals_first_example_through_salt_call(master, minion, tmp_path):
     assert minion.call("probe.pillar", "release") == "two"
 
 
+@pytest.mark.one_line(3006)
 def test_the_manuals_way_around_rendered_jinja(master, minion, tmp_path):
     master.pillar(release="one")
     paths = {"/srv/pillar/app.sls": master.path("app.sls", tree="pillar")}
@@ -217,11 +223,12 @@ def test_a_grain_that_needs_the_main_thread_or_hangs(resync, master, minion, tmp
         """
     master.deploy("_grains/rack.py", grain)
     assert minion.call("probe.around", "sync_grains", "rack")["grain"] == "r7"
-    wait = [{"wait": True, "timeout": 2, "__kwarg__": True}]
+    timeout = minion.ample_timeout()
+    wait = [{"wait": True, "timeout": timeout, "__kwarg__": True}]
     result = minion.begin(["file.touch", "saltutil.refresh_grains"], [str(hang)], wait).result()
     hang.unlink()
     error = result.value["saltutil.refresh_grains"]
-    assert "timed out after 2 s waiting for this job's grains" in error
+    assert f"timed out after {timeout} s waiting for this job's grains" in error
 
 
 def test_a_call_in_onlyif_keeps_the_states_dry_run_and_provider(resync, master, minion, tmp_path):
@@ -242,6 +249,7 @@ def test_a_call_in_onlyif_keeps_the_states_dry_run_and_provider(resync, master, 
 
 
 @pytest.mark.skipif(SALT_LINE < 3007, reason="stock 3006 cannot pickle a spawned parallel state")
+@pytest.mark.one_line(3008)
 def test_a_spawned_parallel_state_after_the_refresh(master, minion):
     master.pillar(value="old")
     read = [{"probe.pillar": ["value"]}, {"parallel": True}, {"require": ["refresh"]}]

@@ -19,9 +19,10 @@ def set_value(value, *masters):
         master.pillar(value=value)
 
 
+@pytest.mark.one_line(3006)
 def test_two_active_masters_one_slow(master, second, own):
     minion = own.minion(master, second)
-    minion.call("saltutil.refresh_pillar", wait=True)
+    timeout = minion.ample_timeout()
     assert minion.call("probe.daemon")["schedule"] == []
     set_value("both", master, second)
     gate = second.relay.hold()
@@ -34,13 +35,14 @@ def test_two_active_masters_one_slow(master, second, own):
     assert minion.via(second).call("probe.pillar", "value") == "both"
 
     second.relay.hold()
-    error = minion.fail("saltutil.refresh_pillar", wait=True, timeout=10)
+    error = minion.fail("saltutil.refresh_pillar", wait=True, timeout=timeout)
     assert f"refresh from master {second.host}, which is slow" in error
 
 
+@pytest.mark.one_line(3008)
 def test_two_active_masters_one_dead(master, second, own, tmp_path):
     minion = own.minion(second, master)
-    minion.call("saltutil.refresh_pillar", wait=True)
+    timeout = minion.ample_timeout()
     live = minion.via(master)
 
     def cause(**kwargs):
@@ -49,7 +51,7 @@ def test_two_active_masters_one_dead(master, second, own, tmp_path):
         return details["masters"][second.host]["cause"]
 
     second.signal(signal.SIGSTOP)
-    assert cause(timeout=10) == "it was silent until the timeout"
+    assert cause(timeout=timeout) == "it was silent until the timeout"
     assert cause(timeout=0) == "it has been silent since an earlier call"
     second.kill()
     set_value("survivor", master)
@@ -73,6 +75,7 @@ def test_two_active_masters_one_dead(master, second, own, tmp_path):
     assert minion.call("probe.pillar", "value") == "back"
 
 
+@pytest.mark.one_line(3007)
 def test_a_master_that_never_answered_is_named(lab, master, own):
     absent = lab.master(interface="127.0.0.2")
     minion = lab.minion(master, absent).launch().ready([master])
@@ -82,6 +85,7 @@ def test_a_master_that_never_answered_is_named(lab, master, own):
     assert masters[absent.name]["outcome"] == "unreachable"
 
 
+@pytest.mark.one_line(3007)
 def test_failover(lab, own):
     master = own.master(relay=False)
     ports = {key: master.config[key] for key in ("publish_port", "ret_port")}

@@ -152,14 +152,16 @@ def test_a_grain_cannot_outlive_the_timeout(resync, master, minion, tmp_path):
             return {{"rack": "r7"}}
         """
     master.write("_grains/stubborn.py", grain)
-    states = {"slow": edit(slow, ""), "refresh": {"saltutil.refresh_grains": [{"timeout": 2}]}}
+    timeout = minion.ample_timeout()
+    refresh = {"saltutil.refresh_grains": [{"timeout": timeout}]}
+    states = {"slow": edit(slow, ""), "refresh": refresh}
     master.deploy("run.sls", states)
     minion.call("saltutil.sync_grains", wait=True)
     try:
         state = by_id(minion.begin("state.apply", "run").result().value)["refresh"]
     finally:
         slow.unlink()
-    assert "timed out after 2 s waiting for this job's grains" in state["comment"]
+    assert f"timed out after {timeout} s waiting for this job's grains" in state["comment"]
 
 
 @pytest.mark.one_line(3007)
@@ -173,9 +175,10 @@ def test_a_lone_call_blames_slow_grains_and_not_the_master(resync, master, minio
         """
     master.deploy("_grains/slow.py", grain)
     minion.call("saltutil.sync_grains", wait=True)
+    limit = f"timeout={minion.ample_timeout()}"
     slow.touch()
     try:
-        error = minion.salt_call("saltutil.refresh_grains", "wait=True", "timeout=4").error()
+        error = minion.salt_call("saltutil.refresh_grains", "wait=True", limit).error()
     finally:
         slow.unlink()
     assert "while the daemon was busy, most likely reading slow grains" in error

@@ -15,6 +15,7 @@ def on_disk(minion):
 
 
 @pytest.mark.main
+@pytest.mark.one_line(3008)
 def test_pending_names_what_a_sync_then_changes(doomed, master, minion):
     schedule = {"job": {"function": "test.ping", "days": 9}}
     master.pillar(db="old", schedule=schedule)

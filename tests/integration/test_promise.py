@@ -28,6 +28,7 @@ def test_code_then_grains_then_pillar(resync, master, minion):
     assert minion.call("fresh.says") == "in-r7"
 
 
+@pytest.mark.one_line(3006)
 def test_refresh_grains_with_and_without_pillar(resync, master, minion):
     master.write("app.sls", "place: in-{{ grains.get('rack') }}", tree="pillar")
     (minion.conf / "grains").write_text("rack: r1")
@@ -59,6 +60,7 @@ def test_grains_that_cannot_be_read_fail_the_call(resync, master, minion):
     assert minion.call("saltutil.refresh_pillar", wait=True) is True
 
 
+@pytest.mark.one_line(3007)
 def test_sync_without_refresh_only_copies(resync, master, minion):
     master.deploy("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
     before = master.compiles()
@@ -68,6 +70,7 @@ def test_sync_without_refresh_only_copies(resync, master, minion):
     assert minion.call("probe.grain", "rack") is None
 
 
+@pytest.mark.one_line(3008)
 def test_without_wait_the_call_returns_first(master, minion):
     master.pillar(value="async")
     gate = master.relay.hold()
@@ -78,17 +81,20 @@ def test_without_wait_the_call_returns_first(master, minion):
     until(lambda: minion.call("probe.pillar", "value") == "async")
 
 
+@pytest.mark.one_line(3006)
 def test_timeout_fails_and_the_refresh_still_lands(master, minion):
+    timeout = minion.ample_timeout()
     master.pillar(value="late")
     gate = master.relay.hold()
-    error = minion.fail("saltutil.refresh_pillar", wait=True, timeout=2)
-    assert "timed out after 2 s waiting for" in error
+    error = minion.fail("saltutil.refresh_pillar", wait=True, timeout=timeout)
+    assert f"timed out after {timeout} s waiting for" in error
     assert "may still land" in error
     gate.open()
     until(lambda: minion.call("probe.pillar", "value") == "late")
     assert minion.waiting() == 0
 
 
+@pytest.mark.one_line(3007)
 def test_render_error_fails_the_cli_module_run_and_salt_function(master, minion):
     call = {"saltutil.refresh_pillar": [{"wait": True}]}
     function = [{"name": "saltutil.refresh_pillar"}, {"tgt": minion.id}, {"kwarg": {"wait": True}}]
@@ -129,7 +135,11 @@ def test_an_earlier_refresh_does_not_answer_for_ours(master, minion):
     assert minion.call("probe.pillar", "value") == "new"
 
 
-@pytest.mark.parametrize("hooked", [True, False], ids=["queued", "before-the-hook"])
+@pytest.mark.parametrize(
+    "hooked",
+    [pytest.param(True, marks=pytest.mark.one_line(3007)), False],
+    ids=["queued", "before-the-hook"],
+)
 def test_an_older_slower_refresh_cannot_undo_ours(master, own, hooked):
     minion = own.minion(master)
     if hooked:
@@ -153,7 +163,13 @@ def test_an_older_slower_refresh_cannot_undo_ours(master, own, hooked):
     until(lambda: master.compiles() > before, "the compile that repairs the master's caches")
 
 
-def test_callers_share_the_next_compile(master, minion):
+@pytest.mark.file_roots
+@pytest.mark.one_line(3008)
+def test_callers_share_the_next_compile(master, own):
+    minion = own.minion(master)
+    # On a busy machine, the queue would give up on the first refresh before all have asked.
+    with open(minion.extmods / "modules/_saltutil_daemon_queue.py", "a") as queue:
+        queue.write("PATIENCE = 600")
     minion.call("saltutil.refresh_pillar", wait=True)
     gate, before = master.relay.hold(), master.compiles()
     minion.call("saltutil.refresh_pillar")
@@ -161,15 +177,21 @@ def test_callers_share_the_next_compile(master, minion):
     master.pillar(value="shared")
     minion.call(["saltutil.refresh_pillar"] * 8, *[[]] * 8)
     job = minion.begin("saltutil.refresh_pillar", wait=True)
-    until(lambda: job.done() or minion.waiting() in (0, 10))
+    until(lambda: job.done() or minion.waiting() == 10)
     gate.open()
     assert job.value() is True
     assert minion.call("probe.pillar", "value") == "shared"
-    # Two, unless the machine is so slow that the queue's patience runs out. Stock Salt: ten.
-    assert master.compiles() - before <= 5
+    assert master.compiles() - before == 2  # Stock Salt: ten.
 
 
-@pytest.mark.parametrize("local", [[], ["--local"]], ids=["remote", "local"])
+@pytest.mark.parametrize(
+    "local",
+    [
+        pytest.param([], marks=pytest.mark.one_line(3007)),
+        pytest.param(["--local"], marks=pytest.mark.one_line(3008)),
+    ],
+    ids=["remote", "local"],
+)
 def test_salt_call_without_a_daemon_succeeds(lab, master, own, local):
     minion = lab.minion(master)
     minion.salt_call("saltutil.sync_all").value()
@@ -180,6 +202,7 @@ def test_salt_call_without_a_daemon_succeeds(lab, master, own, local):
 
 
 @pytest.mark.main(wine=True)
+@pytest.mark.one_line(3006)
 def test_salt_call_without_a_daemon_reports_a_broken_pillar(lab, master, own):
     minion = lab.minion(master)
     minion.salt_call("saltutil.sync_all").value()
@@ -190,6 +213,7 @@ def test_salt_call_without_a_daemon_reports_a_broken_pillar(lab, master, own):
     assert minion.salt_call("saltutil.sync_grains", "wait=1").value() == ["grains.rack"]
 
 
+@pytest.mark.one_line(3008)
 def test_bad_arguments_stop_before_anything_happens(master, minion):
     before = master.requests()
     assert "wait must be" in minion.fail("saltutil.sync_all", wait="maybe")

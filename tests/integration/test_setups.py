@@ -20,7 +20,7 @@ def keeps_the_promise(master, target, tmp_path):
         master.deploy(
             "_grains/rack.py", f"__proxyenabled__ = ['*']\nrack = lambda: dict(rack={rack!r})"
         )
-        assert target.call("saltutil.sync_all", wait=True)["grains"] in (["grains.rack"], [])
+        assert target.call("saltutil.sync_all", wait=True)["grains"] == ["grains.rack"]
         assert target.matches("I", f"value:{rack}")
         assert target.call("probe.seen", "value")["opts"] == rack
     master.pillar(value="compound")
@@ -78,6 +78,7 @@ def test_tcp_ipc_grains_cache_providers_and_no_scheduler(master, own, tmp_path):
         until(lambda: f"salt/minion/{minion.id}/refresh/complete".encode() in bus)
 
 
+@pytest.mark.one_line(3008)
 def test_spawned_jobs(lab, master, own, tmp_path):
     minion = lab.minion(master)
     minion.environment["LAB_SPAWN"] = "1"
@@ -86,11 +87,13 @@ def test_spawned_jobs(lab, master, own, tmp_path):
     assert minion.call("probe.daemon")["wrapped"] == 0, "the job was forked, not spawned"
 
 
+@pytest.mark.one_line(3007)
 def test_tcp_transport(own, tmp_path):
     master = own.master(transport="tcp")
     keeps_the_promise(master, own.minion(master), tmp_path)
 
 
+@pytest.mark.one_line(3008)
 def test_whitelist_modules(master, own):
     minion = own.minion(master, whitelist_modules=["saltutil", "test", "probe", "config"])
     master.pillar(value="allowed")
@@ -118,6 +121,7 @@ def test_non_root_minion(lab, master, own):
     assert minion.call("probe.pillar", "value") == "unprivileged"
 
 
+@pytest.mark.one_line(3006)
 def test_blackout(master, own):
     minion = own.minion(master)
     master.pillar(minion_blackout=True)
@@ -129,6 +133,7 @@ def test_blackout(master, own):
     assert minion.call("test.ping")
 
 
+@pytest.mark.one_line(3007)
 def test_startup_states(master, own, tmp_path):
     minion = own.minion(master)
     master.pillar(value="one")
@@ -140,6 +145,7 @@ def test_startup_states(master, own, tmp_path):
     assert minion.call("probe.pillar", "value") == "edited"
 
 
+@pytest.mark.one_line(3008)
 def test_a_call_waits_for_a_minion_that_is_not_ready(master, own):
     minion = own.minion(master)
     minion.kill()
@@ -156,6 +162,7 @@ def test_a_call_waits_for_a_minion_that_is_not_ready(master, own):
     assert minion.call("probe.pillar", "value") == "after the start"
 
 
+@pytest.mark.one_line(3006)
 def test_masterless_daemon_never_reports_a_false_success(master, own):
     minion = own.minion(master)
     minion.kill()
@@ -170,6 +177,7 @@ def test_masterless_daemon_never_reports_a_false_success(master, own):
 
 
 @pytest.mark.skipif(SALT_LINE >= 3008, reason="on stock 3008.4 such a daemon never becomes ready")
+@pytest.mark.one_line(3006)
 def test_a_daemon_with_local_pillar_drops_old_keys_and_errors(route, master, own):
     master.pillar(dropped="yes")
     minion = route.local_minion(master).start().deliver()
@@ -180,6 +188,7 @@ def test_a_daemon_with_local_pillar_drops_old_keys_and_errors(route, master, own
     assert minion.call("pillar.raw") == {"value": "repaired", "schedule": {}}
 
 
+@pytest.mark.one_line(3008)
 def test_a_call_from_an_engine(lab, master, own, tmp_path):
     engine = f"""
         import pathlib, time
@@ -238,6 +247,7 @@ def started_proxy(lab, route, name, master, **config):
     return proxy.start()
 
 
+@pytest.mark.one_line(3006)
 def test_proxy_minion(lab, route, master, own, tmp_path):
     proxy = started_proxy(lab, route, "device", master, proxy={"proxytype": "dummy"})
     keeps_the_promise(master, proxy, tmp_path)
@@ -263,7 +273,11 @@ def test_a_proxy_whose_own_grains_break_keeps_them(lab, route, master, own, tmp_
 
 
 @pytest.mark.parametrize(
-    "jobs", ["threads", pytest.param("forks", marks=pytest.mark.one_line(3008))]
+    "jobs",
+    [
+        pytest.param("threads", marks=pytest.mark.one_line(3007)),
+        pytest.param("forks", marks=pytest.mark.one_line(3008)),
+    ],
 )
 def test_deltaproxy_refreshes_the_sub_proxy_that_was_asked(lab, route, master, own, jobs):
     ids = [f"sub1-{jobs}", f"sub2-{jobs}"]
@@ -295,6 +309,7 @@ def test_deltaproxy_refreshes_the_sub_proxy_that_was_asked(lab, route, master, o
 
 @pytest.mark.file_roots
 @pytest.mark.skipif(not os.path.exists("/usr/sbin/sshd"), reason="needs an OpenSSH server")
+@pytest.mark.one_line(3007)
 def test_salt_ssh(lab, master, tmp_path):
     port, key = free_port(), tmp_path / "key"
     run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)

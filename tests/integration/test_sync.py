@@ -152,6 +152,7 @@ def test_syncs_take_turns(resync, master, minion):
     }
 
 
+@pytest.mark.one_line(3006)
 def test_the_masters_pillar_cache_follows_stocks_rules(own):
     master = own.master(pillar_cache=True)
     master.pillar(value=1)

@@ -8,6 +8,7 @@ import contextlib
 import errno
 import itertools
 import json
+import math
 import os
 import pathlib
 import re
@@ -427,6 +428,12 @@ class Target:
         """Tell, by a real publish, whether the master and the daemon both accept a target."""
         job = Job(self.master, self.id, "test.ping", (), {}, ("compound", f"{tgt_type}@{tgt}"))
         return self.id in job.targeted and job.value()
+
+    def ample_timeout(self):
+        """Time a healthy refresh, for a test that has to get some way before its call times out."""
+        result = self.begin("saltutil.refresh_pillar", wait=True).result()
+        assert result.ok, result.value
+        return math.ceil(2 + 4 * result.seconds)
 
     def waiting(self):
         """Count the requests that the hook holds."""

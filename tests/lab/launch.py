@@ -5,41 +5,19 @@ LAB_SPAWN makes a minion start its jobs the way that it does on Windows and macO
 LAB_LEAN spares Salt some work whose result cannot change while a test runs.
 """
 
-import functools
-import gc
 import multiprocessing
 import os
 import signal
 import sys
 
 import salt.scripts
-import salt.utils.entrypoints
 import salt.utils.platform
 
 
-def spare_needless_work():
-    # Each of Salt's many loaders goes through the bytecode of Salt's own modules, only to find
-    # that it has the source of each. The folders of synced modules are listed as ever.
-    listdir = os.listdir
-    installed = os.path.dirname(salt.__file__) + os.sep
-
-    def listdir_without_salts_bytecode(path="."):
-        if str(path).startswith(installed) and str(path).endswith("__pycache__"):
-            return []
-        return listdir(path)
-
-    os.listdir = listdir_without_salts_bytecode
-
-    # Salt reads every installed package's entry points again after half a second.
-    entrypoints = salt.utils.entrypoints
-    entrypoints.iter_entry_points = functools.cache(entrypoints.iter_entry_points)
-
-    # By default Python looks for garbage so often that a forked job copies most of its daemon.
-    gc.set_threshold(50_000)
-
-
 if os.environ.get("LAB_LEAN"):
-    spare_needless_work()
+    import lean
+
+    lean.spare_needless_work()
 
 if os.environ.get("LAB_SPAWN"):
     multiprocessing.set_start_method("spawn", force=True)
