@@ -13,7 +13,6 @@ import sys
 import salt.scripts
 import salt.utils.platform
 
-
 if os.environ.get("LAB_LEAN"):
     import lean
 

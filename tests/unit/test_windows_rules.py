@@ -5,8 +5,8 @@ import importlib.util
 import os
 import shutil
 import sys
+from unittest import mock
 
-import mock
 import pytest
 
 from _modules import _saltutil_salt_bus as bus
