@@ -44,11 +44,17 @@ def test_arguments_and_documentation(ours, stock, name):
     if name not in WAITABLE:
         assert (new, mine.__doc__) == (old, theirs.__doc__)
         return
-    assert new.args == old.args + [argument for argument in NEW if argument not in old.args]
+    added = [argument for argument in NEW if argument not in old.args]
+    if name == "sync_all":
+        added.append("served")
+    assert new.args == old.args + added
     assert (new.varargs, new.keywords) == (old.varargs, old.keywords)
     for argument, mine_default, default in zip(old.args, new.defaults, old.defaults or ()):  # noqa: B905
         assert mine_default == (None if argument in NEW else default)
-    assert mine.__doc__.startswith(theirs.__doc__.rstrip())
+    replaced = (":param wait:", ":type wait:", ":param timeout:", ":type timeout:")
+    lines = theirs.__doc__.rstrip().splitlines()
+    kept = [line for line in lines if not line.lstrip().startswith(replaced)]
+    assert mine.__doc__.startswith("\n".join(kept))
     assert f"saltutil.{name} wait=True" in mine.__doc__
 
 

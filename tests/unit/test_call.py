@@ -50,7 +50,7 @@ class World:
     def run(self, *verdicts, **settings):
         self.verdicts = list(verdicts)
         defaults = dict.fromkeys(Settings._fields, False)
-        defaults.update(wait=True, timeout=60, expect=[], keep=None, refresh=True)
+        defaults.update(wait=True, timeout=60, expect=[], keep=None, refresh=True, served=None)
         opts = {"master": "m", "master_uri": "tcp://m", "file_client": "remote"}
         given = Settings(**{**defaults, **settings})
         return call.run(Invocation("sync_all", given, None, opts, {}, {}, {}, None))
