@@ -11,9 +11,10 @@ import salt.utils.event
 import yaml
 
 from tests.lab import REPO, SALT_LINE, Lab, own_files, until
+from tests.lab.daemons import write
 from tests.lab.fleet import Fleet, rollout, runner_files
 from tests.lab.manual import example
-from tests.lab.routes import needs_git, run
+from tests.lab.routes import files_of, needs_git, run
 from tests.lab.syndic import Syndic
 
 SECRET = "s3cr3t-value"
@@ -379,6 +380,39 @@ def test_once_is_enough_when_only_the_new_environment_meets_expect(site):
     assert list(site.live(minion.id, "expect=modules.only_prod", "timeout=16")) == [minion.id]
 
 
+@pytest.mark.one_line(3007)
+def test_the_manuals_result(site):
+    first, second = site.ids
+    site.master.pillar(old_site=1)
+    site.live("*")
+    lookup = site.master.write("_modules/shown.py", "")
+    broken = f"{{% if grains.id == '{second}' %}}{{{{ 1 / 0 }}}}{{% endif %}}"
+    site.master.write("app.sls", f"{broken}site: 2", tree="pillar")
+    try:
+        result = site.roll("*", "then=test.ping")
+    finally:
+        lookup.unlink()
+        site.master.pillar()
+        site.live("*")
+    names = {"web1": first, "web2": second, "modules.lookup": "modules.shown"}
+    shown = yaml.safe_load(example("rollout-result", names))
+    assert result["failed"][second].startswith(shown["failed"][second].removesuffix("..."))
+    assert result["summary"].startswith(shown["summary"].removesuffix(" ..."))
+    shown["then"][first][0]["jid"] = result["then"][first][0]["jid"]
+    assert result == {**shown, "failed": result["failed"], "summary": result["summary"]}
+
+
+@pytest.mark.one_line(3008)
+def test_a_minion_in_blackout_fails_until_a_refresh_lifts_it(site):
+    minion = site.minions[0]
+    site.master.pillar(minion_blackout=True)
+    site.live(minion.id, "saltenv=base")
+    site.master.pillar()
+    assert "blackout" in site.roll(minion.id)["failed"][minion.id]
+    minion.call("saltutil.refresh_pillar", wait=True)
+    assert list(site.live(minion.id)) == [minion.id]
+
+
 @pytest.fixture(scope="module")
 def fleet():
     with Lab() as lab:
@@ -475,6 +509,22 @@ def test_each_branch_of_an_env_remote_is_fetched(fleet):
     assert minion.call("match.pillar", "release:on_dev") is True
 
 
+@needs_git
+@pytest.mark.one_line(3006)
+def test_the_manuals_canary():
+    with Lab() as lab:
+        fleet = Fleet(lab, "canary", runner=True)
+        for environment in ("dev", "base"):
+            settings = example("canary-config", {"canary": environment})
+            fleet.grow(1, **yaml.safe_load(settings))
+        canary, other = fleet.minions
+        fleet.push({"salt/top.sls": example("canary-top"), "salt/app.sls": "good: test.nop"})
+        commit = fleet.push({"salt/app.sls": "{{ 1 / 0 }}"}, "dev")
+        result = rollout(fleet.master, canary.id, f"commit={commit}", "then=state.apply").result()
+        assert "state.apply failed" in result.value["failed"][canary.id]
+        assert [state["__id__"] for state in other.call("state.apply").values()] == ["good"]
+
+
 @pytest.mark.one_line(3008)
 def test_it_says_so_when_the_master_is_down():
     with Lab() as lab:
@@ -514,6 +564,64 @@ def test_without_the_data_cache_it_targets_rightly_and_outlives_the_master(tmp_p
         assert not result.ok
         assert "master" in result.value["error"]
         assert list(result.value["unfinished"]) == [minion.id]
+
+
+def test_the_masters_modules_get_a_minions_care():
+    with Lab() as lab:
+        master = lab.master(relay=False, ext_pillar=[{"vault": {}}, {"by_hand": {}}])
+        master.configure(
+            file_roots={"__env__": [str(master.path())]}, file_ignore_glob=["*/ignored.py"]
+        )
+        by_hand = pathlib.Path(master.opts["extension_modules"], "pillar/by_hand.py")
+        write(by_hand, "def ext_pillar(*args): return {'by_hand': True}")
+        vault = "def ext_pillar(*args): return {'secret': __salt__['pack.value']()}"
+        master.write("_pillar/vault.py", vault)
+        master.write("_modules/ignored.py", "not Python")
+        master.write("_modules/pack/__init__.py", "def value(): return 'good'")
+        master.write("_modules/pack/templates/conf.py", "{% if template %}")
+        minion = lab.minion(started_with_runner(master).ready()).start()
+
+        def has_its_pillar():
+            minion.call("saltutil.refresh_pillar", wait=True)
+            return minion.call("match.compound", "I@secret:good and I@by_hand:True")
+
+        assert "Master: synced modules." in rollout(master, "*").value()["summary"]
+        assert has_its_pillar()
+
+        master.write("_pillar/vault.py", f"URL = BASE + '/v1'\n{vault}")
+        for dry_run in (True, False):
+            refused = rollout(master, "*", f"test={dry_run}").result().value
+            assert "_pillar/vault.py raises NameError" in refused["error"]
+            assert refused["not_tried"] == [minion.id]
+        assert has_its_pillar()
+        assert by_hand.exists()
+
+
+@pytest.mark.parametrize(
+    "release",
+    [
+        pytest.param("1.0.0", marks=pytest.mark.one_line(3007)),
+        pytest.param("2.0.0", marks=pytest.mark.one_line(3008)),
+    ],
+)
+def test_a_site_on_an_earlier_release_is_upgraded_in_one_run(release):
+    with Lab() as lab:
+        master = lab.master(relay=False)
+        old = files_of(release, ["_modules/", "_states/", "_runners/"])
+        paths = [master.write(name, text) for name, text in old.items()]
+        minion = lab.minion(master.start()).start().deliver()
+        master.command("salt_run", "saltutil.sync_all").value()
+        minion.call("saltutil.refresh_pillar", wait=True)
+
+        for path in paths:
+            path.unlink()
+        master.serve([*own_files(), *runner_files()])
+        master.pillar(key="new")
+        master.command("salt_run", "saltutil.sync_runners").value()
+        result = rollout(master, "*").value()
+        assert result["live"][minion.id]["pillar"] == ["key"]
+        assert result["warning"] is None
+        assert minion.call("saltutil.hook_status")["hook"]["release"] == "2.1.0"
 
 
 @pytest.mark.one_line(3007)

@@ -1,23 +1,9 @@
 """Each earlier release upgrades in place, and can be rolled back to."""
 
-import shutil
-import subprocess
-
 import pytest
 
 from tests.lab import REPO, own_files
-from tests.lab.routes import run
-
-RELEASES = {"1.0.0": "ec998b0", "2.0.0": "8bbd3fb"}
-
-
-def files_of(release):
-    commit = RELEASES[release]
-    find = ["git", "cat-file", "-e", commit]
-    if not shutil.which("git") or subprocess.run(find, cwd=REPO, capture_output=True).returncode:
-        pytest.skip(f"needs git, and a clone with release {release} in its history")
-    names = run("git", "ls-tree", "--name-only", commit, "_modules/", "_states/", cwd=REPO)
-    return {name: run("git", "show", f"{commit}:{name}", cwd=REPO) for name in names.split()}
+from tests.lab.routes import files_of
 
 
 @pytest.mark.file_roots

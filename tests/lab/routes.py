@@ -13,6 +13,7 @@ from .daemons import REPO, own_files
 # "stock" installs nothing. It shows that the race tests fail without the override.
 ROUTES = ("file_roots", "gitfs", "wheel", "git-url", "stock")
 PIP_ROUTES = ("wheel", "git-url")
+RELEASES = {"1.0.0": "ec998b0", "2.0.0": "8bbd3fb"}
 
 needs_git = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 
@@ -21,6 +22,16 @@ def run(*command, cwd=None):
     done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def files_of(release, folders=("_modules/", "_states/")):
+    """Return the text of each file of an earlier release."""
+    commit = RELEASES[release]
+    find = ["git", "cat-file", "-e", commit]
+    if not shutil.which("git") or subprocess.run(find, cwd=REPO, capture_output=True).returncode:
+        pytest.skip(f"needs git, and a clone with release {release} in its history")
+    names = run("git", "ls-tree", "--name-only", commit, *folders, cwd=REPO)
+    return {name: run("git", "show", f"{commit}:{name}", cwd=REPO) for name in names.split()}
 
 
 def commit(folder):
