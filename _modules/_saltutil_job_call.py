@@ -114,6 +114,7 @@ class WaitingCall(contextlib.ExitStack):
         self._changes: list[Changes] = []
         self._dropped: list[Changes] = []
         self._digests: dict[str, str] = {}
+        self._files_changed = False
         self._answers: list[Done] = []
         self._not_loaded: dict[str, str] = {}
         self._newly_not_loaded: set[str] = set()
@@ -319,6 +320,7 @@ class WaitingCall(contextlib.ExitStack):
         if request["steps"] and sync.uninstalls:
             self._hooked_daemon()  # The daemon can load the hook only while its files exist.
         earlier_errors = len(sync.errors)
+        self._files_changed |= bool(sync.changed_modules)
         sync.install()
         if not sync.errors:
             candidate.remember(verdict, sync.workspace.stamp)
@@ -416,11 +418,18 @@ class WaitingCall(contextlib.ExitStack):
         """Show which code was synced, and which keys are gone. Only a rollout asks."""
         if self._settings.served is None:
             return {}
-        view = self._job.caller.outside.view()
         dropped = {}
         for kind in ("pillar", "grains"):
             dropped[kind] = sorted({key for each in self._dropped for key in each.get(kind, ())})
-        code = {"digests": self._digests, "saltenv": view.saltenv, "pillarenv": view.pillarenv}
+        if not self._digests:
+            return {"dropped": dropped}
+        view = self._job.caller.outside.view()
+        code = {
+            "digests": self._digests,
+            "changed": self._files_changed,
+            "saltenv": view.saltenv,
+            "pillarenv": view.pillarenv,
+        }
         return {"code": code, "dropped": dropped}
 
     def _prediction(

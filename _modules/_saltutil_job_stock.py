@@ -86,7 +86,9 @@ class Plan:
                 invocation.context.pop(TOP_ENVS_KEY, None)
                 self.sync.source.clear_own_list_cache()
             self.result = invocation.stock(**self._surroundings())
-            if invocation.settings.served is not None and not self.sync.errors:
+            # Stock's sync hides its errors, so what is served is no evidence of what it installed.
+            is_whole = not self.sync.errors and not self._is_stocks
+            if invocation.settings.served is not None and is_whole:
                 self.digests = {env: self.sync.source.digest(env) for env in self.sync.saltenvs}
         if self._caller.choice and self.sync.removals:  # A highstate has chosen the environments.
             self.doubt = recheck_top_file(self._caller.choice)

@@ -125,11 +125,16 @@ class Trial(NamedTuple):
 
     reason: str | None = None  # Why it does not load, if it does not.
     raises: bool = False
-    lacks_import: bool = (
-        False  # On a mixed fleet, that is as normal as a __virtual__ that declines.
-    )
+    # On a mixed fleet, this is as normal as a __virtual__ that declines.
+    lacks_import: bool = False
     imported: bool = True  # It came as far as its __init__ or __virtual__.
     reads: tuple[str, ...] = ()  # Which of "grains" and "pillar" those have read.
+    lacks_key: bool = False  # It has raised a KeyError.
+
+    @property
+    def may_lack_data(self) -> bool:
+        """Tell whether it might not have raised with other grains, pillar or options."""
+        return self.raises and self.imported and (self.lacks_key or bool(self.reads))
 
 
 def is_never_loaded(opts: Opts, form: str, module: str) -> bool:
@@ -177,7 +182,8 @@ def try_loading(
                 opts,
                 tag=_TAGS.get(form, form),
                 pack=dict(dunders),
-                virtual_enable=virtual,
+                # Only their own tools give those types what their __virtual__ needs.
+                virtual_enable=virtual and form not in NOT_FOR_MINIONS,
                 extra_module_dirs=dunders["__utils__"].module_dirs,
                 loaded_base_name=base,
             )
@@ -231,7 +237,9 @@ def _load(loader: LazyLoader, module: str, raised: list[Exception], pillar: obje
             reason = masked(reason, pillar)
         return Trial(reason[:_MAX_REASON_LENGTH], lacks_import=True, imported=bool(raised))
     if isinstance(cause, BaseException):
-        return Trial(describe(cause, pillar), raises=True, imported=bool(raised))
+        reason = describe(cause, pillar)
+        lacks_key = isinstance(cause, KeyError)
+        return Trial(reason, raises=True, imported=bool(raised), lacks_key=lacks_key)
     if cause:
         return Trial(masked(str(cause), pillar)[:_MAX_REASON_LENGTH])
     return Trial("its __virtual__ declines")

@@ -98,6 +98,7 @@ _RUNNER_USES = {
     # It reads the master's files without a second fetch, and loads its external pillars.
     "salt.fileserver:FSChan.__init__": "__fs_update",
     "salt.loader:pillars": ".ext_pillar",
+    "salt.pillar:PillarCache.clear_pillar": "cache",
 }
 
 # What each call confirms as it runs.

@@ -64,7 +64,6 @@ class Question(NamedTuple):
     compiled: Compiled | None = None  # From an earlier candidate. It holds for the same grains.
     environments: list[str] | None = None  # Those of the plan, if it is the top file that chooses.
     doubts_top: bool = False  # The top file is to be read even if the data are as they were.
-    on_master: bool = False
 
 
 class Verdict(NamedTuple):
@@ -116,7 +115,7 @@ class Modules:
 
     def _add(self, form: str, relative: str) -> None:
         module = loaded_as(relative)
-        if module and form not in NOT_FOR_MINIONS:
+        if module:
             self.paths[f"{form}.{module}"] = f"_{form}/{relative}"
             self._deciders[f"{form}.{module}"] = f"{form}.{module}"
         if relative.endswith(SUFFIXES):
@@ -127,8 +126,9 @@ class Modules:
 class Candidate:
     """The code in *tree*, which is the live code if no file changes."""
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, on_master: bool = False) -> None:
         self.tree = tree
+        self._on_master = on_master
         self.modules = Modules(tree.folder)
         self._opts = tree.opts
         self._live_trials: dict[str, Trial] = {}
@@ -145,7 +145,7 @@ class Candidate:
         for name in self.modules.paths:
             if name not in self._proven and (_form_of(name) in forms or not self.tree.is_live):
                 needed.add(name)
-        return sorted(needed)
+        return sorted(n for n in needed if self._on_master or _form_of(n) not in NOT_FOR_MINIONS)
 
     def judge(self, question: Question) -> Verdict:
         """Answer *question*. This changes nothing, and raises only at the deadline."""
@@ -215,9 +215,9 @@ class Candidate:
         if self.tree.lacks_proxy:
             # It may have raised only because it looked for the connection.
             trials = {name: t for name, t in trials.items() if not (t.raises and t.imported)}
-        if question.on_master:
-            # It may have raised only because it looked for a minion's grains or pillar.
-            trials = {name: t for name, t in trials.items() if not (t.raises and t.reads)}
+        if self._on_master:
+            # It may have raised only because it looked for a minion's data, options or functions.
+            trials = {name: t for name, t in trials.items() if not t.may_lack_data}
         failing = {name: trial for name, trial in trials.items() if trial.reason}
         before = self._trials_before(failing, verdict)
         faults = []
@@ -255,13 +255,12 @@ def is_fault(now: Trial, before: Trial | None, strict: bool) -> bool:
     """Tell whether a module that does not load is a reason to refuse. A new one has no *before*.
 
     A module that declines never is. One that lacks an import is if it used to load. One that
-    raises is unless it was out of use already; and if *strict*, even then.
+    raises is unless it did so already; and if *strict*, even then.
     """
-    used_to_load = before is not None and before.reason is None
     if now.lacks_import:
-        return used_to_load
+        return before is not None and before.reason is None
     if now.raises:
-        return strict or used_to_load or before is None
+        return strict or before is None or not before.raises
     return False
 
 

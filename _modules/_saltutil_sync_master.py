@@ -19,7 +19,7 @@ from salt.exceptions import CommandExecutionError
 from . import _saltutil_core_expect as expect
 from . import _saltutil_salt_contract as contract
 from ._saltutil_core_deadline import Deadline
-from ._saltutil_core_protocol import Opts
+from ._saltutil_core_protocol import Grains, Opts
 from ._saltutil_core_report import read_note, write_note
 from ._saltutil_salt_code import Tree
 from ._saltutil_salt_grains import Manner
@@ -97,26 +97,30 @@ class MasterSync(contextlib.ExitStack):
 
     def _plan(self, sync: Sync) -> list[str]:
         """Find out what would change. Return the paths that are to count as served afterwards."""
+        seen = set(read_note(self._opts, "master").get("served", ()))
         served = []
         with contextlib.closing(sync.source):
             if sync.source.has_environment("base"):
                 for form in self._forms:
                     sync.sync_form(self._opts, form, "base")
                 served = [path.removeprefix("_") for path in sync.source.listing("base")]
-        _raise_if_any(sync.errors)
-        seen = set(read_note(self._opts, "master").get("served", ()))
-        kept = {source_of(path) for path in sync.surplus} - seen
-        sync.surplus = [path for path in sync.surplus if source_of(path) not in kept]
+            _raise_if_any(sync.errors)
+            kept = {source_of(path) for path in sync.surplus} - seen
+            sync.surplus = [path for path in sync.surplus if source_of(path) not in kept]
+            if sync.surplus and not served and not sync.source.client.file_list("base"):
+                _raise_if_any(["saltenv 'base' has no files at all; is its root there?"])
         return sorted(seen.union(served) - kept)
 
     def _judge(self, sync: Sync) -> None:
         tree = Tree(self._opts, None, self._deadline, sync.build_tree())
         reasons = {}
         if not tree.is_live:
+            # Pillar is compiled with each minion's grains. The master's own stand in for those.
+            grains = tree.live().run(_own_grains, waiting_for="the master's grains")
+            tree.opts = {**self._opts, "grains": grains}
             # As on a minion that did not ask to wait, what was broken already is no new fault.
-            manner = Manner(lenient=True)
-            question = Question(forms=sync.forms, manner=manner, grains={}, on_master=True)
-            verdict = Candidate(tree).judge(question)
+            question = Question(forms=sync.forms, manner=Manner(lenient=True), grains=grains)
+            verdict = Candidate(tree, on_master=True).judge(question)
             _raise_if_any(verdict.faults)
             reasons = verdict.not_loaded(["pillar"])
         # Salt compiles without such an ext_pillar and reports no error, so its data would vanish.
@@ -152,13 +156,21 @@ def _raise_if_any(faults: Iterable[str]) -> None:
         raise CommandExecutionError(f"the master keeps the modules that it had: {cause}")
 
 
+# All that follows runs in a child process.
+
+
+def _own_grains(opts: Opts, proxy: None) -> Grains:
+    grains: Grains = salt.loader.grains(opts)
+    return grains
+
+
 def _missing_ext_pillars(opts: Opts, proxy: None) -> list[str]:
-    """Name the configured external pillars that do not load. This runs in a child process."""
+    """Name the configured external pillars that do not load."""
     sources = [source for source in opts["ext_pillar"] if isinstance(source, Mapping)]
     names = [str(name) for source in sources for name in source]
     missing = _not_loading(opts, names, grains={})
     if missing:  # A real compile has grains. They take a second to read, and few need them.
-        missing = _not_loading(opts, missing, salt.loader.grains(opts))
+        missing = _not_loading(opts, missing, _own_grains(opts, proxy))
     return missing
 
 

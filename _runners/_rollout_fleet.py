@@ -55,6 +55,7 @@ class RollCall(NamedTuple):
     tgt_type: str
     call: Call
     expected: Collection[str]  # The master only guesses. The minions decide whether they match.
+    is_question: bool = False  # Other minions answer too, and the call asks whether they match.
 
 
 class Waits(NamedTuple):
@@ -108,6 +109,11 @@ class Window:
             self._answered.add(minion)
             self.absent.discard(minion)
             heapq.heappush(self._ready, minion)
+
+    def turn_away(self, minion: str) -> None:
+        """Count a minion that has answered the roll call, but will never get a place."""
+        self._answered.add(minion)
+        self.absent.discard(minion)
 
     def admit(self) -> list[str]:
         """Fill the free places in the order of the ids, and return the minions that got one."""
@@ -166,6 +172,7 @@ class Fleet:
 
         self.window.expect(roll_call.expected)
         self._roll_call = bus.publish(roll_call.target, roll_call.tgt_type, roll_call.call)
+        self._is_question = roll_call.is_question
         self._called = bus.now()
         self._last_arrival = self._called
 
@@ -232,10 +239,14 @@ class Fleet:
             self.window.expect(heard.minions)
             self.syndics.add(heard.syndic)
             self.behind_syndics.update(heard.minions)
-        elif heard.value is False:  # It was asked whether it matches.
+        elif not self._is_question or heard.value is True:
+            self.window.arrive(heard.minion)
+        elif not heard.value:
             self.window.absent.discard(heard.minion)
         else:
-            self.window.arrive(heard.minion)
+            self.window.turn_away(heard.minion)
+            cause = f"it could not say whether it matches the target; see job {heard.jid}"
+            self._end(heard.minion, Outcome("failed", cause))
 
     def _reply(self, minion: str, reply: Reply) -> None:
         """Pass a reply on, if the minion still owes one to that job."""

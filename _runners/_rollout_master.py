@@ -20,6 +20,7 @@ from typing import Any
 import salt.cache
 import salt.fileclient
 import salt.fileserver
+import salt.pillar
 import salt.utils.minions
 from salt.exceptions import CommandExecutionError, SaltInvocationError, SaltRunnerError
 
@@ -72,7 +73,7 @@ class Master:
         self._settings = settings
         self._sync = self._engine.MasterSync(self._local_opts, _forms(stock_functions))
         self._remotes: list[git.Remote] = []
-        self._pillar_cache: _PillarCache | None = None
+        self._pillar_cache: _PillarCache
         self._keys = set(_guess(opts, ".*", "pcre")["minions"])
 
     def roll_call(self) -> RollCall:
@@ -93,8 +94,8 @@ class Master:
         by_id = _by_id_alone(str(target)) if tgt_type == "compound" else "*"
         expected = self._expected(by_id, "compound")
         if self.opts["order_masters"]:
-            return RollCall(by_id, "compound", ask, expected)
-        return RollCall(sorted(expected), "list", ask, expected)
+            return RollCall(by_id, "compound", ask, expected, is_question=True)
+        return RollCall(sorted(expected), "list", ask, expected, is_question=True)
 
     def syndics(self) -> set[str]:
         """Name the syndics that have ever returned a job here, and still have a key."""
@@ -116,15 +117,17 @@ class Master:
         self._sync_own_modules()
         for saltenv in (self._settings.saltenv or "base").split(","):
             self.served.learn(saltenv)
-        # Before 3008, a minion's own clean_pillar_cache clears all of its entries.
-        if opts["pillar_cache"] and "pillar.cache_driver" in opts:
-            self._pillar_cache = _PillarCache(opts, self._keys)
+        self._pillar_cache = _PillarCache(opts, self._keys)
 
-    def undo_dry_run(self) -> None:
+    def undo_dry_run(self, minions: Collection[str]) -> None:
         """Take back the modules of a dry run that has failed. They may be what broke the pillar."""
         if self._sync.undo():
             self.changes = {"synced": [], "removed": []}
             self.warnings = ["the dry run failed, so the master has its earlier modules again"]
+            # Salt also caches a pillar that has failed to render.
+            cache = _PillarCache(self.opts, self._keys)
+            for minion in minions:
+                cache.clear(minion)
 
     def close(self) -> None:
         self._sync.close()
@@ -146,8 +149,7 @@ class Master:
             )
 
     def clear_pillar_cache(self, minion: str) -> None:
-        if self._pillar_cache:
-            self._pillar_cache.clear(minion)
+        self._pillar_cache.clear(minion)
 
     def _sync_own_modules(self) -> None:
         try:
@@ -229,10 +231,20 @@ def _engine_folders(opts: dict[str, Any]) -> Iterator[str]:
     yield os.path.join(parent, "modules")  # Beside a runner that was synced, or installed by pip.
     yield os.path.join(parent, "_modules")  # In a clone of the repository.
     with salt.fileclient.get_file_client(opts) as client:
-        for saltenv in _environments(client):
+        for saltenv in _trusted_environments(opts):
             if cached := client.cache_file(f"salt://_modules/{_ENGINE}.py", saltenv):
                 client.cache_dir("salt://_modules", saltenv, include_pat="*/_saltutil_*.py")
                 yield os.path.dirname(cached)
+
+
+def _trusted_environments(opts: dict[str, Any]) -> list[str]:
+    """Name base, and each environment that this master has synced the runner from.
+
+    The master must run no code from any other: that may be a branch that anybody can push.
+    """
+    cache = pathlib.Path(opts["cachedir"], "files")
+    copies = sorted(cache.glob("*/_runners/saltutil_rollout.py"))
+    return ["base", *(path.parent.parent.name for path in copies)]
 
 
 def _environments(server: Any) -> list[str]:
@@ -300,20 +312,30 @@ class Served:
 
 
 class _PillarCache:
-    """3008's pillar cache has an entry for each pillarenv, and a minion renews only its own."""
+    """The master's pillar cache. From 3008, a minion can clear only its own pillarenv's entry."""
 
     def __init__(self, opts: dict[str, Any], minions: Collection[str]) -> None:
-        self._cache = salt.cache.factory(opts, driver=opts["pillar.cache_driver"])
-        # Listed once: an entry that is made from now on has the new pillar.
+        self._opts = opts
+        self._minions = minions
+        self._has_drivers = "pillar.cache_driver" in opts
         self._entries = collections.defaultdict(list)
-        for entry in self._cache.list("pillar"):
-            # The key is the minion's id, and after a colon the pillarenv if there is one.
-            minion = entry if entry in minions else entry.rpartition(":")[0]
-            self._entries[minion].append(entry)
+        if opts["pillar_cache"] and self._has_drivers:
+            self._cache = salt.cache.factory(opts, driver=opts["pillar.cache_driver"])
+            # Listed once: an entry that is made from now on has the new pillar.
+            for entry in self._cache.list("pillar"):
+                # The key is the minion's id, and after a colon the pillarenv if there is one.
+                minion = entry if entry in minions else entry.rpartition(":")[0]
+                self._entries[minion].append(entry)
 
     def clear(self, minion: str) -> None:
-        for entry in self._entries.pop(minion, ()):
-            self._cache.flush("pillar", entry)
+        # The id becomes a path, so it has to be one that the master has accepted.
+        if not self._opts["pillar_cache"] or minion not in self._minions:
+            return
+        if self._has_drivers:
+            for entry in self._entries.pop(minion, ()):
+                self._cache.flush("pillar", entry)
+        else:
+            salt.pillar.PillarCache(self._opts, {}, minion, None).clear_pillar()
 
 
 def _clear_file_lists(opts: dict[str, Any], server: Any) -> None:

@@ -129,7 +129,7 @@ class Plan:
         for _ in range(_MAX_SYNCS):
             answer = yield from self._until_served(self._sync, reply, self._changes.add_sync)
             # A sync that changes a file compiles the new pillar first, and follows a move itself.
-            if _has_new_code(answer) or not self._may_have_moved(answer):
+            if _mapping(answer, "code").get("changed") or not self._may_have_moved(answer):
                 return
             if (yield from self._has_its_modules()):
                 return
@@ -186,7 +186,7 @@ class Plan:
         code = _mapping(answer, "code")
         digests = _mapping(code, "digests")
         self.use = Use(tuple(digests), _name(code, "pillarenv"), _name(code, "saltenv"))
-        self.compared = bool(digests)
+        self.compared = True
         return [env for env in digests if not self._served.agrees(env, str(digests[env]))]
 
     def _is_older(self) -> Steps[bool]:
@@ -341,6 +341,9 @@ def _for_older(call: Call, *refused: str) -> Call:
 
 
 def _has_new_code(answer: Answer) -> bool:
+    # Where two environments have a module of one name, every sync reports that as synced.
+    if "code" in answer:
+        return bool(_mapping(answer, "code").get("changed"))
     return bool(_names(answer, "synced") or _names(answer, "removed"))
 
 

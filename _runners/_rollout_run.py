@@ -124,13 +124,13 @@ class _Rollout:
                     self._judge_the_whole()
         except KeyboardInterrupt:
             interrupt.asked = True
-            if not fleet.window.working and fleet.window.outcomes:
-                report.error = "interrupted"  # Or a commit that was not checked would pass.
         except Exception as exc:
             report.error = _explained(exc)
             report.master_refused = isinstance(exc, Refusal)
         interrupt.at_once = False
         if interrupt.asked:
+            if not fleet.window.working and fleet.window.outcomes:
+                report.error = "interrupted"  # Or a commit that was not checked would pass.
             fleet.abandon("interrupted")
         elif report.error:
             fleet.abandon("there was an error on the master")
@@ -138,7 +138,7 @@ class _Rollout:
         report.stopped = fleet.window.closed_because
         statuses = {outcome.status for outcome in report.outcomes.values()}
         if self._settings.test and ("failed" in statuses or "pending" not in statuses):
-            self._master.undo_dry_run()
+            self._master.undo_dry_run(fleet.plans)
         report.revisions = self._master.revisions
         report.master = self._master.changes
         report.warnings += self._master.warnings
@@ -162,7 +162,7 @@ class _Rollout:
         if unproved := [name for name, plan in answered.items() if not plan.compared]:
             warnings.append(
                 f"{some(unproved)} cannot show which modules were synced: the saltutil-wait there "
-                "is too old"
+                "is too old, or has the option saltutil.stock_sync"
             )
         if silent := sorted(self._master.syndics() - fleet.syndics):
             warnings.append(

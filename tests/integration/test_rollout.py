@@ -335,7 +335,6 @@ def test_bad_input_exits_non_zero_and_touches_nothing(site):
     assert master.requests()["_file_list"] == before
 
 
-@pytest.mark.one_line(3007)
 def test_a_dry_run_reports_what_is_pending_and_changes_no_minion(site):
     minion = site.minions[1]
     site.live(minion.id)
@@ -356,8 +355,8 @@ def test_a_dry_run_reports_what_is_pending_and_changes_no_minion(site):
     finally:
         site.master.write("_modules/dry.py", "def here(): return True")
     assert "the pillar failed to render" in result["failed"][minion.id]
-    minion.call("saltutil.refresh_pillar", wait=True, clean_cache=True)
-    assert minion.call("probe.pillar", "dry") is True
+    site.master.deploy("show.sls", "is {{ pillar.dry }}: test.nop")
+    assert list(minion.call("state.show_sls", "show")) == ["is True"]
     site.master.pillar()
     site.live(minion.id)
 
@@ -545,7 +544,6 @@ def add_dead_minion(master, name, like):
     shutil.copy(keys / like.id, keys / name)
 
 
-@pytest.mark.one_line(3006)
 def test_without_the_data_cache_it_targets_rightly_and_outlives_the_master(tmp_path):
     with Lab() as lab:
         master = started_with_runner(lab.master(relay=False, minion_data_cache=False)).ready()
@@ -553,7 +551,8 @@ def test_without_the_data_cache_it_targets_rightly_and_outlives_the_master(tmp_p
         minion = lab.minion(master, grains={"role": "web"}).start()
         add_dead_minion(master, "db1", like=minion)
         assert list(rollout(master, "minion* and G@role:web").value()["live"]) == [minion.id]
-        nobody = rollout(master, "minion* and G@role:db").result().value
+        # Salt's matcher gives neither True nor False for this address.
+        nobody = rollout(master, "minion* and S@10.1.0.5/24").result().value
         assert nobody["error"] == "no minion matches the target"
 
         flag = tmp_path / "gate"

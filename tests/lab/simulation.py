@@ -38,7 +38,7 @@ def details(pillar=(), synced=(), removed=(), digest="new", **more):
     """Make the answer of a sync. Without a *digest*, it is that of an older release."""
     changed = {"pillar": list(pillar), "grains": []}
     if digest:
-        more["code"] = {"digests": {"base": digest}}
+        more["code"] = {"digests": {"base": digest}, "changed": bool(synced or removed)}
     return {"changed": changed, "synced": list(synced), "removed": list(removed), **more}
 
 

@@ -196,6 +196,7 @@ DECLINES = Trial("why")
         (LACKS, None, False, False),
         (RAISES, LOADS, True, True),
         (RAISES, None, True, True),
+        (RAISES, DECLINES, True, True),
         (RAISES, RAISES, False, True),
     ],
 )

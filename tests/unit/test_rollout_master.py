@@ -17,7 +17,7 @@ from _runners._rollout_master import Master, Refusal
 from tests.lab import own_files
 from tests.lab.daemons import write
 
-FUNCTIONS = ["saltutil.sync_modules", "saltutil.sync_pillar", "saltutil.sync_utils"]
+FUNCTIONS = [f"saltutil.sync_{form}" for form in ("modules", "pillar", "utils", "wrapper")]
 EXT_PILLAR = "def ext_pillar(minion_id, pillar): return {}"
 
 
@@ -92,13 +92,17 @@ def test_it_leaves_what_stock_does(site, tmp_path, config):
         ("_pillar/vault.py", f"URL = BASE + '/v1'\n{EXT_PILLAR}", "vault.py raises NameError"),
         ("_pillar/vault.py", "def __virtual__(): return False, 'no token'", "'vault' .*no token"),
         ("_modules/lookup.py", "import jsno", "lookup.py loads now, but would fail to import"),
+        ("_modules/windows.py", "def (", "windows.py has a syntax error"),
+        ("_modules/new.py", "def __virtual__(): return typo", "new.py raises NameError"),
         ("_utils/broken.py", "def (", "broken.py has a syntax error"),
+        ("_wrapper/broken.py", "def (", "broken.py has a syntax error"),
     ],
 )
 def test_a_bad_push_leaves_the_master_as_it_was(site, path, text, cause):
     site.opts["ext_pillar"] = [{"vault": {}}]
     site.serve("_pillar/vault.py", EXT_PILLAR)
-    site.serve("_modules/lookup.py", "def get(): return 1")
+    site.serve("_modules/lookup.py", "def __virtual__(): return 'kernel' in __grains__")
+    site.serve("_modules/windows.py", "def __virtual__(): return False")
     site.sync()
     before = tree(site.extmods)
     site.serve("_modules/innocent.py", "")
@@ -121,11 +125,23 @@ def test_it_takes_a_tree_that_a_minion_takes(site):
     site.serve("_modules/pack/templates/conf.py", "{% if x %}")
     site.serve("_modules/windows.py", "import win32api")
     site.serve("_modules/web.py", "def __virtual__(): return __grains__['role'] == __pillar__['a']")
-    assert len(site.sync().changes["synced"]) == 4
+    site.serve("_modules/agent.py", "def __virtual__(): return __opts__['only_on_minions']")
+    site.serve("_wrapper/ssh.py", "def __virtual__(): return __only_under_salt_ssh__")
+    assert len(site.sync().changes["synced"]) == 6
+
+
+def test_a_missing_root_retires_nothing(site):
+    site.serve("_modules/lookup.py", "")
+    site.sync()
+    (site.root / "base").rename(site.root / "away")
+    with pytest.raises(Refusal, match="no files at all"):
+        site.sync()
+    assert list(tree(site.extmods)) == ["modules/lookup.py"]
 
 
 def test_it_deletes_only_what_it_has_seen_served_and_a_dry_run_nothing(site):
     by_hand = write(site.extmods / "pillar/tower.py", EXT_PILLAR)
+    site.serve("top.sls", "")
     retired = site.serve("_pillar/retired.py", EXT_PILLAR)
     site.sync()
     retired.unlink()
@@ -144,7 +160,7 @@ def test_a_dry_run_can_be_taken_back(site):
     site.serve("_modules/new.py", "")
     with site.rollout(test=True) as master:
         assert tree(site.extmods) != before
-        master.undo_dry_run()
+        master.undo_dry_run([])
     assert tree(site.extmods) == before
     assert master.changes["synced"] == []
 
@@ -173,7 +189,7 @@ def test_expect_is_refused_as_a_minion_would_refuse_it(site, bad):
         site.sync(expect=bad)
 
 
-def test_a_runner_without_its_modules_takes_the_served_ones(site, monkeypatch):
+def test_a_runner_without_its_modules_takes_those_of_its_own_environment(site, monkeypatch):
     monkeypatch.setattr(_rollout_master, "__file__", str(site.extmods / "runners/master.py"))
     site.opts["fileserver_list_cache_time"] = 0
     write(site.extmods / "modules/_saltutil_of_an_older_release.py", "")
@@ -182,6 +198,9 @@ def test_a_runner_without_its_modules_takes_the_served_ones(site, monkeypatch):
     site.opts["file_roots"]["code"] = [str(site.root / "code")]
     for path in own_files():
         write(site.root / "code" / path.parent.name / path.name, path.read_text())
+    with pytest.raises(SaltRunnerError, match="needs the _modules folder"):
+        site.sync()
+    write(site.root / "cache/files/code/_runners/saltutil_rollout.py", "as sync_runners leaves it")
     assert site.sync().served.override_in == "code"
 
 

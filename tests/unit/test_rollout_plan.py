@@ -99,6 +99,12 @@ def test_a_move_is_followed_and_every_change_is_reported():
     assert run.line == "m: live: pillar tier; synced modules.new"
 
 
+def test_a_module_that_every_sync_reports_hides_no_move():
+    twice = details(["tier"], ["modules.both"])
+    twice["code"]["changed"] = False
+    assert Run([Answer(twice), Answer(twice)]).each("refresh") == [None, False]
+
+
 def test_a_top_file_that_never_settles_fails():
     assert "does not settle" in Run([NEW_PILLAR, NEW_MODULE] * 5 + [IDLE]).outcome.cause
 

@@ -1,5 +1,6 @@
 """A whole rollout, with simulated minions and no master."""
 
+import signal
 from unittest import mock
 
 import pytest
@@ -26,9 +27,9 @@ def master(monkeypatch):
 def roll_out(monkeypatch, master):
     """Give a function that rolls out to minions a and b in turn, as ``salt-run`` does."""
 
-    def start(sync, **opts):
+    def start(sync, roll_call=lambda minion: Answer(True), **opts):
         def answer(minion, call):
-            return Answer(True) if call == PING else sync(minion)
+            return roll_call(minion) if call == PING else sync(minion)
 
         bus = SimulatedBus(["a", "b"], answer)
         bus.close = lambda: None
@@ -50,6 +51,28 @@ def test_an_unexpected_error_fails_and_says_where_it_stood(roll_out):
     assert list(result["live"]) == ["a"]
     assert list(result["unfinished"]) == ["b"]
     assert result["error"] == "an unexpected TypeError; see the master's log"
+
+
+@pytest.mark.parametrize(
+    ("answer", "failed"),
+    [(Answer(False), []), (Answer([]), []), (Answer("is not available", ok=False), ["b"])],
+)
+def test_only_a_minion_that_says_that_it_matches_is_started(roll_out, master, answer, failed):
+    master.roll_call.return_value = RollCall("*", "glob", PING, ["a", "b"], is_question=True)
+    sync = mock.Mock(return_value=Answer(details()))
+    result = roll_out(sync, {"a": Answer(True), "b": answer}.get, output="json")
+    sync.assert_called_once_with("a")
+    assert list(result["failed"]) == failed
+
+
+def test_a_signal_that_comes_before_the_commit_is_checked_fails(roll_out, master, monkeypatch):
+    def show(text, screen):
+        if text.startswith("[2/2]"):
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(run, "_show", show)
+    result = roll_out(lambda _: Answer(details()), output="json")
+    assert (result["retcode"], result["error"]) == (1, "interrupted")
 
 
 def test_a_minions_text_stays_text_on_the_terminal(roll_out, capsys):

@@ -59,10 +59,6 @@ def test_a_syndic_is_no_minion_but_names_those_behind_it():
     assert outcomes["dead"].status == "no_answer"
 
 
-def test_a_minion_that_says_that_it_does_not_match_is_left_out():
-    assert statuses(simulate(Minions(pings={"a": Answer(False)}))) == ["live"] * 5
-
-
 def test_then_keeps_the_place_and_its_failure_counts():
     class Unhealthy(Minions):
         def publish(self, target, tgt_type, call):
