@@ -326,12 +326,14 @@ def _never_outlive(from_parent: int, seconds: float) -> None:
 
 
 def _explained(exc: BaseException) -> str:
-    if isinstance(exc, (CommandExecutionError, OSError)):
+    if isinstance(exc, CommandExecutionError):
         return str(exc)
-    log.error("A child process of saltutil-wait failed", exc_info=exc)
-    # The exception's own text could quote pillar.
     origin = traceback.extract_tb(exc.__traceback__)[-1].filename
     short = "/".join(origin.split(os.sep)[-2:])
+    if isinstance(exc, OSError):
+        return f"{short} raised {type(exc).__name__}: {exc}"
+    log.error("A child process of saltutil-wait failed", exc_info=exc)
+    # The exception's own text could quote pillar.
     return f"{short} raised {type(exc).__name__}; see the minion log"
 
 

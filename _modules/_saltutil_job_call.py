@@ -47,8 +47,9 @@ log = logging.getLogger(__name__)
 
 _WAY_OUT = (
     "nothing was installed; wait=False, or the option saltutil.keep_last_good: False, would "
-    "install it regardless. The cause: "
+    "install it regardless. "
 )
+_ONE_TYPE_ALONE = "If the push changes other module types too, use sync_all. "
 # These differ between the daemon and a salt-call in somebody's shell.
 _SHELL_GRAINS = "cwd gid groupname locale_info path pythonexecutable shell systempath uid username"
 
@@ -70,7 +71,11 @@ def run(invocation: Invocation) -> object:
             keep_render_errors_out_of_logs()
         if settings.notify:
             notify_master(invocation, job, cause or f"an unexpected {type(exc).__name__}")
-        if cause and settings.wait and not isinstance(exc, CommandExecutionError):
+        if (
+            cause
+            and (settings.wait or settings.notify)
+            and not isinstance(exc, CommandExecutionError)
+        ):
             raise CommandExecutionError(cause) from exc
         raise
     if settings.notify:
@@ -186,7 +191,8 @@ class WaitingCall(contextlib.ExitStack):
         if self._settings.dry_run:
             self._result = self._prediction(plan, request, candidate.tree, verdict)
             return []
-        if verdict.unmet and self._keeps and not self._is_blind(candidate):
+        can_hold_back = self._keeps and not plan.is_stocks and not self._is_blind(candidate)
+        if verdict.unmet and can_hold_back:
             return list(verdict.unmet)
 
         faults += self._install(plan, request, candidate, verdict)
@@ -232,7 +238,10 @@ class WaitingCall(contextlib.ExitStack):
         ):
             return Verdict()
 
-        verdict = candidate.judge(self._question(plan, request, candidate, needs_data))
+        question = self._question(plan, request, candidate, needs_data)
+        verdict = candidate.judge(question)
+        if verdict.faults and not verdict.data and not candidate.tree.is_live:
+            verdict = self._retreat(question, verdict)
         plan.sync.workspace.check()
         if plan.top is None or verdict.environments is None:
             return verdict
@@ -245,6 +254,16 @@ class WaitingCall(contextlib.ExitStack):
         self._moves.append(verdict.environments)
         self._data_of_move = verdict.data
         raise _Moved
+
+    def _retreat(self, question: Question, refused: Verdict) -> Verdict:
+        """See by the live code whether the new pillar takes the minion away from broken code."""
+        in_a_branch = question.environments not in (None, ["base"])
+        if not in_a_branch or not question.views or RENDER_FAILED in refused.faults[0]:
+            return refused
+        live = Candidate(self._job.tree()).judge(question._replace(forms=(), names=()))
+        if live.environments in (None, question.environments):
+            return refused
+        return live
 
     def _needs_data(self, plan: Plan, request: Request, repeat: bool) -> bool:
         """Tell whether the job has to fetch the new grains and pillar before anything changes."""
@@ -306,9 +325,11 @@ class WaitingCall(contextlib.ExitStack):
 
     def _refusal(self, plan: Plan, faults: list[str]) -> CommandExecutionError:
         cause = "; ".join(faults)
-        if plan.sync.changed_modules and self._keeps:
-            return CommandExecutionError(_WAY_OUT + cause)
-        return CommandExecutionError(cause)
+        if not plan.sync.changed_modules or not self._keeps:
+            return CommandExecutionError(cause)
+        if len(plan.sync.forms) == 1:
+            return CommandExecutionError(_WAY_OUT + _ONE_TYPE_ALONE + "The cause: " + cause)
+        return CommandExecutionError(_WAY_OUT + "The cause: " + cause)
 
     # Step 3.
 
@@ -321,7 +342,12 @@ class WaitingCall(contextlib.ExitStack):
             self._hooked_daemon()  # The daemon can load the hook only while its files exist.
         earlier_errors = len(sync.errors)
         self._files_changed |= bool(sync.changed_modules)
+        if self._keeps:
+            sync.back_up()
         sync.install()
+        # With a file missing from it, this is not the code that was judged.
+        if sync.errors and self._keeps and sync.undo():
+            raise self._refusal(plan, sync.errors)
         if not sync.errors:
             candidate.remember(verdict, sync.workspace.stamp)
         self._result = joined(self._result, plan.result)

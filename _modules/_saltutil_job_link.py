@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import socket
+import sys
 import time
 import urllib.parse
 import uuid
@@ -204,7 +205,7 @@ class Link:
         for index in awaited:
             master = self.hello["masters"][index]
             try:
-                if _greets(master["uri"], self._opts["transport"]):
+                if _greets(master["uri"], self._opts["transport"], self._deadline):
                     alive.add(index)
                 cause = reason_to_skip(master, index in alive, not self._deadline.left)
             except OSError as exc:
@@ -315,15 +316,19 @@ def _unreachable(name: str, cause: str) -> Done:
     return Done(slot=-1, name=name, outcome=protocol.UNREACHABLE, cause=cause, changed={})
 
 
-def _greets(uri: str, transport: str) -> bool:
+def _greets(uri: str, transport: str, deadline: Deadline) -> bool:
     """Tell whether a master shows life; raise OSError if it is certainly down.
 
     A ZeroMQ master greets a new connection even while all its workers are busy. Silence proves
     nothing: the host may be frozen or cut off, or its transport may not greet.
     """
     address = urllib.parse.urlsplit(uri)
+    seconds = TICK / 2
+    if sys.platform == "win32":  # It reports a refused connection only after about 2 s.
+        seconds += min(deadline.left, 3)
     try:
-        with socket.create_connection((address.hostname, address.port or 0), TICK / 2) as sock:
+        with socket.create_connection((address.hostname, address.port or 0), seconds) as sock:
+            sock.settimeout(TICK / 2)
             return transport == "zeromq" and bool(sock.recv(1))
     except TimeoutError:
         return False

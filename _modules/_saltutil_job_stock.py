@@ -64,15 +64,15 @@ class Plan:
         settings = invocation.settings
         if invocation.syncs and not sees_file_server(invocation.opts):
             invocation.opts["clean_dynamic_modules"] = False
-        self._is_stocks = settings.stock_sync and not settings.dry_run
-        kind = StockSync if self._is_stocks else Sync
+        self.is_stocks = settings.stock_sync and not settings.dry_run
+        kind = StockSync if self.is_stocks else Sync
         # A waiting call finds syntax errors, among all others, when it loads the modules.
         check_syntax = settings.notify and not settings.wait
         self.sync = kind(invocation.opts, deadline, check_syntax)
 
     def open(self) -> None:
         """Get ready to plan. This part is not for a thread that may be left behind."""
-        if self._invocation.syncs and not self._is_stocks:
+        if self._invocation.syncs and not self.is_stocks:
             self.sync.workspace.open()
 
     def close(self) -> None:
@@ -87,7 +87,7 @@ class Plan:
                 self.sync.source.clear_own_list_cache()
             self.result = invocation.stock(**self._surroundings())
             # Stock's sync hides its errors, so what is served is no evidence of what it installed.
-            is_whole = not self.sync.errors and not self._is_stocks
+            is_whole = not self.sync.errors and not self.is_stocks
             if invocation.settings.served is not None and is_whole:
                 self.digests = {env: self.sync.source.digest(env) for env in self.sync.saltenvs}
         if self._caller.choice and self.sync.removals:  # A highstate has chosen the environments.
@@ -103,7 +103,11 @@ class Plan:
         if self.top and self.top.fault:
             faults.insert(0, self.top.fault)
         elif self.doubt and self.sync.surplus and not faults:
-            faults.append(f"modules that look stale were kept: {self.doubt}. Call again")
+            kept = f"modules that look stale were kept: {self.doubt}"
+            if self._invocation.settings.lenient:
+                log.warning("Going on, although %s", kept)
+            else:
+                faults.append(f"{kept}. Call again")
         return faults
 
     @property
@@ -147,7 +151,7 @@ class Plan:
         if invocation.syncs or invocation.settings.dry_run:
             # It would delete that cache at once. It is for the install to do so.
             replaced["__opts__"] = copy_opts(invocation.opts, grains_cache=False)
-        if not self._is_stocks:
+        if not self.is_stocks:
             replaced["_get_top_file_envs"] = self._top_file_environments
         return replaced
 

@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import os
 import pathlib
+import re
 import symtable
 import sys
 import uuid
@@ -51,6 +52,7 @@ _LOADER_NAMES = (
     "__virtual_aliases__",
     "__virtualname__",
 )
+_MAKES_NAMES = re.compile(r"\bimport\s*\*|\b(exec|globals|locals|setattr|vars)\(")
 _MAX_REASON_LENGTH = 400
 # Per folder of synced code, its stamp when this process last dropped what it had of it.
 _stamps: dict[str, str] = {}
@@ -94,6 +96,9 @@ class Tree:
         proxy = None if self.lacks_proxy else self._proxy
         task = (self.folder, function, self.opts, proxy, *arguments)
         result: T = self._deadline.run_apart(_run_in, *task, waiting_for=waiting_for)
+        if not self.is_live:
+            # A grain may hold the path of a synced file, and this folder is about to vanish.
+            result = _replaced(result, self.folder, self.opts["extension_modules"])
         return result
 
     def run_with_proxy(self, function: Callable[..., T], *arguments: object, waiting_for: str) -> T:
@@ -102,6 +107,18 @@ class Tree:
             return self.run(function, *arguments, waiting_for=waiting_for)
         forget_imports(self.opts)
         return self._deadline.run(lambda: function(self.opts, self._proxy, *arguments), waiting_for)
+
+
+def _replaced(value: Any, old: str, new: str) -> Any:
+    """Replace *old* in every text of a child's result."""
+    if isinstance(value, str):
+        return value.replace(old, new)
+    if isinstance(value, dict):
+        return {key: _replaced(item, old, new) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        rebuild = getattr(value, "_make", type(value))  # A NamedTuple has its own way.
+        return rebuild(_replaced(item, old, new) for item in value)
+    return value
 
 
 def _run_in(folder: str, function: Callable[..., T], opts: Opts, *arguments: object) -> T:
@@ -146,7 +163,7 @@ def is_never_loaded(opts: Opts, form: str, module: str) -> bool:
 def describe(error: BaseException, pillar: object) -> str:
     """Say what is wrong with a user's module, in words that follow its name and quote no pillar."""
     if isinstance(error, ImportError):
-        return f"fails to import: {error}"[:_MAX_REASON_LENGTH]
+        return f"fails to import: {masked(str(error), pillar)}"[:_MAX_REASON_LENGTH]
     if isinstance(error, SyntaxError) and error.lineno:
         return f"has a syntax error on line {error.lineno}: {error.msg}"
     if isinstance(error, SyntaxError):
@@ -181,7 +198,7 @@ def try_loading(
                 [os.path.join(opts["extension_modules"], form)],
                 opts,
                 tag=_TAGS.get(form, form),
-                pack=dict(dunders),
+                pack={key: dunders[key] for key in dunders if _gets(form, key)},
                 # Only their own tools give those types what their __virtual__ needs.
                 virtual_enable=virtual and form not in NOT_FOR_MINIONS,
                 extra_module_dirs=dunders["__utils__"].module_dirs,
@@ -198,6 +215,17 @@ def try_loading(
 
 def _kinds_read(data: Mapping[str, WatchedData]) -> tuple[str, ...]:
     return tuple(kind for kind, values in data.items() if values.was_read())
+
+
+def _gets(form: str, dunder: str) -> bool:
+    """Tell whether Salt gives a module type a dunder. If in doubt, say yes: no would refuse it."""
+    if dunder == "__salt__":
+        return form not in ("grains", "utils")
+    if dunder == "__states__":
+        return form in ("renderers", "states")
+    if dunder == "__serializers__":
+        return form == "states"
+    return True
 
 
 def _dunders(opts: Opts, proxy: LazyLoader | None, base: str) -> dict[str, Any]:
@@ -231,10 +259,7 @@ def _load(loader: LazyLoader, module: str, raised: list[Exception], pillar: obje
     if raised:
         cause = raised[0]
     if isinstance(cause, ImportError):
-        reason = str(cause)
-        # While it is being imported, a module has no pillar that it could quote.
-        if raised:
-            reason = masked(reason, pillar)
+        reason = masked(str(cause), pillar)
         return Trial(reason[:_MAX_REASON_LENGTH], lacks_import=True, imported=bool(raised))
     if isinstance(cause, BaseException):
         reason = describe(cause, pillar)
@@ -267,7 +292,7 @@ def forget_imports(opts: Opts) -> None:
             _unimport(name)
         # Our own public names are not spelled out in our source.
         elif not name.endswith(".module.saltutil"):
-            _drop_removed_names(members)
+            _drop_removed_names(members, folder)
     _forget_listings(folder)
     _stamps[folder] = stamp
 
@@ -313,7 +338,7 @@ def _forget_listings(folder: str) -> None:
                 cache.pop(path, None)
 
 
-def _drop_removed_names(members: dict[str, Any]) -> None:
+def _drop_removed_names(members: dict[str, Any], folder: str) -> None:
     """Salt runs new source in the old module object, where removed names would live on.
 
     The object itself has to stay: through it, Salt tells running jobs of a dry run.
@@ -327,14 +352,14 @@ def _drop_removed_names(members: dict[str, Any]) -> None:
     except (OSError, SyntaxError, ValueError):  # Salt will not load this file, and says why.
         return
     bound = {each.get_name() for each in symbols if each.is_assigned() or each.is_imported()}
-    for name, value in list(members.items()):
-        if name not in bound and (name in _LOADER_NAMES or _is_public_def(name, value, members)):
+    makes_names = _MAKES_NAMES.search(source)
+    unbound = {name: value for name, value in members.copy().items() if name not in bound}
+    for name, value in unbound.items():
+        if name in _LOADER_NAMES:
             members.pop(name, None)
-
-
-def _is_public_def(name: str, value: object, members: dict[str, Any]) -> bool:
-    """Tell a public function of this module's top level from one that it imported or generated."""
-    if name.startswith("_") or not inspect.isfunction(value):
-        return False
-    function = inspect.unwrap(value)
-    return getattr(function, "__globals__", None) is members and "<" not in function.__qualname__
+        elif not name.startswith("_") and inspect.isfunction(value):
+            code = getattr(inspect.unwrap(value), "__code__", value.__code__)
+            # Where source makes names as it runs, only a function of a plain def is surely gone.
+            is_plain_def = code.co_filename == path and "<" not in value.__qualname__
+            if code.co_filename.startswith(folder) and (is_plain_def or not makes_names):
+                members.pop(name, None)

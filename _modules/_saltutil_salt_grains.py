@@ -27,7 +27,7 @@ from salt.loader.lazy import LazyLoader
 from . import _saltutil_salt_contract as contract
 from ._saltutil_core_protocol import Grains, Opts, Pillar
 from ._saltutil_core_report import Note, changed_keys, differs, read_note, snapshot, write_note
-from ._saltutil_salt_code import describe
+from ._saltutil_salt_code import code_stamp, describe
 from ._saltutil_salt_loader import WatchedData, copy_opts, watched, with_globals
 
 log = logging.getLogger(__name__)
@@ -122,8 +122,12 @@ def read_grains(opts: Opts, proxy: LazyLoader | None, manner: Manner, pillar: Pi
     watch = _Watch(opts, pillar)
     if manner.on_trial:
         watch.opts["grains_cache"] = False
-    # Cached grains that came of a pillar would not follow the new one.
-    grains = watch.read(proxy, force=manner.force or bool(read_note(opts, "readers")))
+    # Cached grains that came of a pillar would not follow the new one. So the cache is used only
+    # for code of which no grain was seen to read the pillar.
+    cacheable: Note = {}
+    if opts.get("grains_cache"):
+        cacheable = {"code": [code_stamp(opts["extension_modules"])]}
+    grains = watch.read(proxy, force=manner.force or read_note(opts, "cacheable") != cacheable)
     gave = {source: sorted(names) for source, names in watch.gave.items()}
     from_pillar = None
     if watch.readers:
@@ -147,7 +151,7 @@ def read_grains(opts: Opts, proxy: LazyLoader | None, manner: Manner, pillar: Pi
         for message in (*file_faults, *(each.message for each in watch.broken if each.raised)):
             log.warning("Going on, because no grain is lost by it: %s", message)
     if gave and not manner.on_trial:
-        write_note(opts, "readers", {source: [] for source in watch.readers})
+        write_note(opts, "cacheable", {} if watch.readers else cacheable)
         if manner.force or known or watch.broken:
             note: Note = {each.source: [] for each in watch.broken}
             note.update(gave)

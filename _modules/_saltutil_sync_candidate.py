@@ -173,7 +173,7 @@ class Candidate:
         # A grain's own faults are weighed by the grains that they cost, and named as such.
         names = [name for name in names if _form_of(name) != "grains"]
         trials = self.tree.run(try_loading, names, False, waiting_for="the modules to load")
-        return Verdict(trials={name: each for name, each in trials.items() if not each.imported})
+        return Verdict(trials={n: t for n, t in trials.items() if not t.imported and not t.reads})
 
     def _examine(self, question: Question) -> Verdict:
         if self.tree.lacks_proxy and question.grains is None:

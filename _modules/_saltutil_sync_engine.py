@@ -50,6 +50,7 @@ class Sync:
         self._opts = opts
         self._check_syntax = check_syntax
         self._stopped = False
+        self._backups: dict[str, str] = {}
 
     @property
     def removals(self) -> list[str]:
@@ -106,12 +107,36 @@ class Sync:
         removals = self.removals
         failures = self.workspace.install(self.forms, self.writes, removals)
         for path, error in failures.items():
-            self._fail(path.partition("/")[0], error)
+            self._fail(files.form_of(path), error)
         undelivered = _module_names([*failures])
         self.synced = [name for name in self.synced if name not in undelivered]
         gone = [path for path in removals if not self.workspace.has(path)]
         self.removed = _module_names(gone)
         self._tidy_as_stock_does(touched=bool(self.synced or gone))
+
+    def back_up(self) -> None:
+        """Copy the files that ``install`` would change or delete, so that ``undo`` can follow."""
+        for path in [*self.writes, *self.removals]:
+            if self._is_live_source(path):
+                self._backups[path] = self.workspace.stage(files.form_of(path), self._live(path))
+
+    def undo(self) -> bool:
+        """Put the files back as they were at ``back_up``, and tell whether that has worked."""
+        # The file that could not be changed needs no putting back, and would refuse that too.
+        changed = {
+            path: backup
+            for path, backup in self._backups.items()
+            if self.workspace.live_digest(path, "sha256") != files.digest(backup, "sha256")
+        }
+        added = self.writes.keys() - self._backups.keys()
+        present = [f"{form}/{n}" for form in self.forms for n in files.listing(self._live(form))]
+        with_bytecode = [path for path in present if decide.source_of(path) in added]
+        try:
+            failures = self.workspace.install(self.forms, changed, with_bytecode)
+        except Overtaken:
+            return False
+        self.errors += [f"could not put {path} back: {exc}" for path, exc in failures.items()]
+        return not failures
 
     def _tidy_as_stock_does(self, touched: bool) -> None:
         for form in self.forms:
@@ -226,6 +251,10 @@ class Sync:
         except (SyntaxError, ValueError) as exc:
             return f"{path} {describe(exc, None)}"
         return None
+
+    def _is_live_source(self, path: str) -> bool:
+        is_file = self.workspace.has(path) and os.path.isfile(self._live(path))
+        return is_file and decide.source_of(path) == path
 
     def _live(self, path: str) -> str:
         return os.path.join(self.workspace.folder, path)

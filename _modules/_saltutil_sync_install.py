@@ -131,7 +131,7 @@ class Workspace:
         """Raise ``Overtaken`` if the plan is out of date, or may no longer change *paths*."""
         if self.stamp not in (None, code_stamp(self.folder)):
             raise Overtaken
-        for form in set(map(_form_of, paths)):
+        for form in set(map(form_of, paths)):
             if not self._is_permitted(form):
                 raise Overtaken
 
@@ -168,7 +168,7 @@ class Workspace:
 
     def _write(self, path: str, staged: str) -> None:
         target = os.path.join(self.folder, path)
-        with self._in_use(_form_of(path)):
+        with self._in_use(form_of(path)):
             if os.path.isfile(target):
                 _inherit_metadata(staged, os.stat(target))
             make_private_folder(os.path.dirname(target))
@@ -202,8 +202,8 @@ class Workspace:
     def _remove(self, path: str) -> None:
         target = os.path.join(self.folder, path)
         if os.path.lexists(target):
-            with self._in_use(_form_of(path)):
-                os.replace(target, self._new_path(_form_of(path)))
+            with self._in_use(form_of(path)):
+                os.replace(target, self._new_path(form_of(path)))
 
     def _is_permitted(self, form: str) -> bool:
         return os.path.isdir(os.path.join(self._path, form, _PERMIT))
@@ -266,7 +266,7 @@ def remove_empty_folders(folder: str) -> None:
                 log.debug("Keeping %s: %s", parent, exc)
 
 
-def _form_of(path: str) -> str:
+def form_of(path: str) -> str:
     return path.partition("/")[0]
 
 

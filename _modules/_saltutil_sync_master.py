@@ -25,7 +25,7 @@ from ._saltutil_salt_code import Tree
 from ._saltutil_salt_grains import Manner
 from ._saltutil_sync_candidate import Candidate, Question
 from ._saltutil_sync_engine import Sync
-from ._saltutil_sync_install import Overtaken, listing
+from ._saltutil_sync_install import Overtaken
 from ._saltutil_sync_rules import source_of
 from ._saltutil_sync_source import Source
 
@@ -58,7 +58,6 @@ class MasterSync(contextlib.ExitStack):
         self._forms = list(forms)
         self._deadline = Deadline(0)
         self._sync: Sync | None = None
-        self._backups: dict[str, str] = {}
 
     def run(self, seconds: float, dry_run: bool) -> None:
         """Install what is served, or raise and change nothing. A dry run deletes nothing."""
@@ -77,23 +76,13 @@ class MasterSync(contextlib.ExitStack):
                     raise self._deadline.expired("another sync on the master") from None
 
     def undo(self) -> bool:
-        """Put back what a dry run has replaced. False if another sync has come since."""
-        sync = self._sync
-        if sync is None or not sync.writes:
+        """Put back what a dry run has replaced. False if nothing was, or another sync has come."""
+        if self._sync is None or not self._sync.writes:
             return False
-        added = sync.writes.keys() - self._backups.keys()
-        with_bytecode = []
-        for form in sync.forms:
-            for name in listing(os.path.join(sync.workspace.folder, form)):
-                if source_of(f"{form}/{name}") in added:
-                    with_bytecode.append(f"{form}/{name}")
-        try:
-            failures = sync.workspace.install(sync.forms, self._backups, with_bytecode)
-        except Overtaken:
-            return False
-        for path, error in failures.items():
-            raise CommandExecutionError(f"could not put the master's {path} back: {error}")
-        return True
+        undone = self._sync.undo()
+        if self._sync.errors:
+            raise CommandExecutionError("; ".join(self._sync.errors))
+        return undone
 
     def _plan(self, sync: Sync) -> list[str]:
         """Find out what would change. Return the paths that are to count as served afterwards."""
@@ -136,19 +125,18 @@ class MasterSync(contextlib.ExitStack):
             return os.path.join(sync.workspace.folder, path)
 
         self.replaced = [path for path in sync.writes if os.path.exists(live(path))]
-        if dry_run:
-            sync.may_delete = False
-            self._backups = {}
-            for path in self.replaced:
-                self._backups[path] = sync.workspace.stage(path.partition("/")[0], live(path))
-            self._sync = sync
+        sync.may_delete = not dry_run
+        sync.back_up()
         sync.install()
+        if sync.errors and sync.undo():
+            _raise_if_any(sync.errors)
         self.synced = sync.synced
         self.removed = sync.removed
         present = [path for path in served if os.path.exists(live(path))]
         write_note(self._opts, "master", {"served": present})
         if sync.errors:
             raise CommandExecutionError("; ".join(sync.errors))
+        self._sync = sync
 
 
 def _raise_if_any(faults: Iterable[str]) -> None:

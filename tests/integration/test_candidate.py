@@ -1,5 +1,6 @@
 """A push is judged as a whole, by its new data and apart from the minion, before it is live."""
 
+import shutil
 import textwrap
 
 import psutil
@@ -123,6 +124,40 @@ def test_a_module_that_exits_or_crashes_is_named(resync, master, minion):
     assert "grains/rack.py raised SystemExit" in minion.fail("saltutil.sync_all", wait=True)
 
 
+@pytest.mark.one_line(3007)
+def test_a_file_that_cannot_be_written_keeps_the_others_out(resync, master, minion):
+    master.write("_utils/kit.py", "OLD = 'old'")
+    master.deploy("_modules/app.py", "from kit import OLD\ndef v(): return OLD")
+    minion.call("saltutil.sync_all", wait=True)
+    master.write("_utils/kit.py", "NEW = 'new'")
+    master.write("_modules/app.py", "from kit import NEW\ndef v(): return NEW")
+    assert "use sync_all" in minion.fail("saltutil.sync_utils", wait=True)
+
+    # This makes the obstacle while it is on trial, and so after the plan.
+    obstacle = minion.extmods / "utils/late.py"
+    master.deploy("_utils/late.py", f"import os\nos.makedirs('{obstacle}/late.py', exist_ok=True)")
+    try:
+        assert "nothing was installed" in minion.fail("saltutil.sync_all", wait=True)
+    finally:
+        shutil.rmtree(obstacle)
+    assert minion.call("app.v") == "old"
+
+
+@pytest.mark.one_line(3008)
+def test_a_trial_is_as_the_real_load(resync, master, minion):
+    master.pillar(library="s3cret_library")
+    at_import = "from salt.loader.dunder import __pillar__\n__import__(__pillar__['library'])"
+    master.write("_modules/early.py", at_import)
+    master.deploy("_grains/where.py", "def where(): return {'where': __file__}")
+    seen = minion.call("probe.around", "sync_all", "where")
+    assert seen["grain"] == str(minion.extmods / "grains/where.py")
+    details = minion.call("saltutil.sync_all", wait=True, details=True)
+    assert details["not_loaded"] == {"modules.early": "No module named '***'"}
+
+    master.deploy("_modules/app.py", "def __virtual__(): return 'file.managed' in __states__")
+    assert "_modules/app.py raises NameError" in minion.fail("saltutil.sync_modules", wait=True)
+
+
 def test_without_a_fork_the_trial_stays_out_of_the_daemon(master, own, tmp_path):
     loads = tmp_path / "loads"
     threaded = f"""
@@ -212,6 +247,16 @@ class TestGrainsThatReadPillar:
         assert "do not settle" in error and "(grains: zone)" in error
         assert minion.call("match.compound", "G@zone:b and I@host:in-b")
 
+    @pytest.mark.one_line(3006)
+    def test_the_grains_cache_does_not_hide_them(self, master, own):
+        master.deploy("_grains/zone.py", self.ZONE)
+        minion = own.minion(master, grains_cache=True)
+        for note in minion.root.glob("cache/saltutil-wait-*"):
+            note.unlink()
+        master.pillar(zone="a")
+        minion.call("saltutil.refresh_pillar", wait=True)
+        assert minion.call("probe.grain", "zone") == "a"
+
     @pytest.mark.one_line(3007)
     def test_one_push_may_need_each_for_the_other(self, resync, master, minion):
         master.deploy("_grains/zone.py", "def zone(): return {'zone': __pillar__['zone']}")
@@ -242,6 +287,18 @@ class TestTheTopFile:
         assert minion.call("saltutil.pending")["modules"] == ["modules.only_prod"]
         minion.call("probe.around", "sync_all", "env")
         assert not (minion.extmods / "modules/only_prod.py").exists()
+
+    @pytest.mark.one_line(3007)
+    def test_a_minion_can_leave_a_broken_environment(self, resync, master, minion):
+        master.write("top.sls", self.BY_PILLAR)
+        master.deploy("_modules/app.py", "def v(): return 'base'")
+        master.pillar(env="prod")
+        minion.call("saltutil.refresh_pillar", wait=True)
+        master.deploy("_modules/app.py", "def v(: return 'broken'", env="prod")
+        assert "syntax error" in minion.fail("saltutil.sync_all", wait=True)
+        master.pillar(env="base")
+        minion.call("saltutil.sync_all", wait=True)
+        assert minion.call("app.v") == "base"
 
     @pytest.mark.one_line(3008)
     def test_it_may_need_this_syncs_grain(self, doomed, master, minion):

@@ -266,17 +266,20 @@ def test_a_spawned_parallel_state_after_the_refresh(master, minion):
 @pytest.mark.one_line(3006)
 def test_a_removed_function_is_gone_although_its_name_is_still_used(resync, master, minion):
     rest = "import os\nHOME = os.environ.get('HOME')\ndef kept(): return 1\n"
-    master.deploy("_modules/tool.py", rest + "def get(): return 1")
+    rest += "def _bare(function): return lambda: function()\n"
+    removed = "def get(): return 1\n@_bare\ndef decorated(): return 1"
+    master.deploy("_modules/tool.py", rest + removed)
     minion.call("saltutil.sync_modules", wait=True)
     states = {
         "before": run("tool.get"),
         "push": edit(master.path("_modules/tool.py"), rest),
         "sync": {"saltutil.sync_modules": [{"wait": True}]},
         "after": run("tool.get"),
+        "decorated": run("tool.decorated"),
     }
     master.deploy("run.sls", states)
     result = by_id(minion.begin("state.apply", "run").result().value)
-    assert [name for name, state in result.items() if not state["result"]] == ["after"]
+    assert [name for name, state in result.items() if not state["result"]] == ["after", "decorated"]
 
 
 def test_an_orchestration_refreshes_its_own_job(own):

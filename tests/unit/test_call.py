@@ -32,6 +32,7 @@ class World:
         self.changed = ["modules.app"]
         self.untried = []
         self.plan_faults = []
+        self.is_stocks = False
         self.install = mock.Mock()
         self.job = mock.Mock(continues=False, has_own_pillar=False, has_own_pillarenv=False)
         self.job.tree.return_value.lacks_proxy = False
@@ -63,7 +64,7 @@ class World:
         environments = environments or ["base"]
         self.steps.append(f"plan {','.join(environments)}")
         plan = mock.Mock(result=["modules.app"], faults=self.plan_faults, top=Top(environments))
-        plan.configure_mock(doubt=None, suspects_top_file=False)
+        plan.configure_mock(doubt=None, suspects_top_file=False, is_stocks=self.is_stocks)
         plan.request.return_value = {
             "steps": ["pillar_refresh"],
             "clean_cache": False,
@@ -154,6 +155,12 @@ def test_nothing_is_installed_while_expect_is_unmet(world):
         "refresh",
     ]
     assert [question.clean_cache for question in world.questions] == [False, True]
+
+
+def test_what_stocks_sync_has_copied_is_refreshed_while_expect_is_unmet(world):
+    world.is_stocks = True
+    world.run(GOOD._replace(unmet=["modules.late (not yet)"]), GOOD, expect=["modules.late"])
+    assert world.steps[:5] == ["plan base", "judge", "install", "refresh", "pause"]
 
 
 def test_a_move_is_planned_again_with_the_same_compile(world):

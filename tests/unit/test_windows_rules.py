@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 
+from _modules import _saltutil_job_link as link
 from _modules import _saltutil_salt_bus as bus
 from _modules import _saltutil_sync_install as install
 from _modules._saltutil_core_deadline import Deadline
@@ -120,3 +121,15 @@ def test_without_a_daemon_only_one_connection_is_refused(tmp_path):
     ):
         bus.Subscription(opts, Deadline(0))
     assert connect.call_count == 1
+
+
+def test_a_master_that_takes_2_s_to_refuse_is_seen_to_be_down():
+    def connect(address, seconds):
+        raise ConnectionRefusedError if seconds > 2 else TimeoutError
+
+    with (
+        mock.patch.object(sys, "platform", "win32"),
+        mock.patch("socket.create_connection", connect),
+        pytest.raises(ConnectionRefusedError),
+    ):
+        link._greets("tcp://127.0.0.1:4506", "zeromq", Deadline(30))
