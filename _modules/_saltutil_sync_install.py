@@ -178,7 +178,10 @@ class Workspace:
                 # Another process has it open. Windows still lets it be overwritten, as stock does.
                 shutil.copy2(staged, target)
         for actual, wanted in self._misspellings(path):
-            os.rename(actual, wanted)
+            # In two steps, because some systems take a change of case alone for no change.
+            aside = self._new_path(form_of(path))
+            os.rename(actual, aside)
+            os.rename(aside, wanted)
 
     def _besides(self, paths: Collection[str], writes: Collection[str]) -> list[str]:
         """Leave out the *paths* whose file is written, under whichever spelling."""

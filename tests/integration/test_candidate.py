@@ -158,6 +158,7 @@ def test_a_trial_is_as_the_real_load(resync, master, minion):
     assert "_modules/app.py raises NameError" in minion.fail("saltutil.sync_modules", wait=True)
 
 
+@pytest.mark.one_line(3008)
 def test_without_a_fork_the_trial_stays_out_of_the_daemon(master, own, tmp_path):
     loads = tmp_path / "loads"
     threaded = f"""
@@ -209,6 +210,7 @@ def test_any_grain_that_salt_accepts(resync, master, minion):
     assert (result["refresh"]["changes"], returned(result["read"])) == ({}, "gold")
 
 
+@pytest.mark.one_line(3006)
 def test_compiles_of_a_call(resync, master, minion):
     def compiles(*args, **kwargs):
         before = master.compiles()

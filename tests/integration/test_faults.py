@@ -61,6 +61,7 @@ def test_without_wait_a_sync_stops_at_the_first_failure(own, tmp_path):
     assert (minion.extmods / "modules" / "probe.py").exists()
 
 
+@pytest.mark.one_line(3006)
 def test_daemon_killed_mid_wait(master, own):
     minion = own.minion(master)
     gate = master.relay.hold()

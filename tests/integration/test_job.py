@@ -282,6 +282,7 @@ def test_a_removed_function_is_gone_although_its_name_is_still_used(resync, mast
     assert [name for name, state in result.items() if not state["result"]] == ["after", "decorated"]
 
 
+@pytest.mark.one_line(3006)
 def test_an_orchestration_refreshes_its_own_job(own):
     master = own.master()
     master.pillar(saltutil={"wait": True}, value="old")

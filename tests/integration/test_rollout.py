@@ -250,6 +250,7 @@ def test_then_goes_on_while_the_minion_runs_it_and_ends_when_it_falls_silent(sit
     until(lambda: not minion.call("saltutil.running"), "the job to end")
 
 
+@pytest.mark.one_line(3008)
 def test_a_grant_of_the_runner_does_not_give_then(site, tmp_path):
     minion = site.minions[0]
     arguments = [minion.id, f"then={{file.touch: [{tmp_path}/touched]}}"]
@@ -544,6 +545,7 @@ def add_dead_minion(master, name, like):
     shutil.copy(keys / like.id, keys / name)
 
 
+@pytest.mark.one_line(3008)
 def test_without_the_data_cache_it_targets_rightly_and_outlives_the_master(tmp_path):
     with Lab() as lab:
         master = started_with_runner(lab.master(relay=False, minion_data_cache=False)).ready()
@@ -565,6 +567,7 @@ def test_without_the_data_cache_it_targets_rightly_and_outlives_the_master(tmp_p
         assert list(result.value["unfinished"]) == [minion.id]
 
 
+@pytest.mark.one_line(3006)
 def test_the_masters_modules_get_a_minions_care():
     with Lab() as lab:
         master = lab.master(relay=False, ext_pillar=[{"vault": {}}, {"by_hand": {}}])

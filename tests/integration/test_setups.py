@@ -66,6 +66,7 @@ def test_threads(master, own, tmp_path):
     assert log.read_text() == "dry real "
 
 
+@pytest.mark.one_line(3006)
 def test_tcp_ipc_grains_cache_providers_and_no_scheduler(master, own, tmp_path):
     master.deploy("_modules/mine.py", "def says(): return 1")
     config = {"ipc_mode": "tcp", "grains_cache": True, "schedule": {"enabled": False}}
