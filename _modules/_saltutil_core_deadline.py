@@ -31,8 +31,10 @@ from typing import IO, Any, NamedTuple, NoReturn, TypeVar
 from salt.exceptions import CommandExecutionError
 
 if sys.platform == "win32":
-    # Not later: the first import prepares its own thread for COM, and that has to be the main one.
-    import pythoncom
+    import ctypes
+
+    # The first import prepares its own thread for COM, and that has to be the main one.
+    import pythoncom  # noqa: F401
 
 log = logging.getLogger(__name__)
 
@@ -139,11 +141,13 @@ def can_fork() -> bool:
 
 @contextlib.contextmanager
 def with_com() -> Iterator[None]:
-    """Let users' code call COM in another thread, as it can in a job's main thread on Windows."""
+    """Let users' code call COM here, as it can in a job's main thread on Windows."""
     with contextlib.ExitStack() as stack:
         if sys.platform == "win32":
-            pythoncom.CoInitialize()
-            stack.callback(pythoncom.CoUninitialize)
+            # Not through pythoncom, which does not count these calls in a main thread. There,
+            # Salt's own grains would turn COM off as they end.
+            ctypes.oledll.ole32.CoInitialize(None)
+            stack.callback(ctypes.windll.ole32.CoUninitialize)
         yield
 
 
@@ -302,7 +306,8 @@ def _serve(task: _Task, from_parent: int, to_parent: int) -> NoReturn:
     try:
         _to_parent = os.fdopen(to_parent, "wb")
         _never_outlive(from_parent, task.seconds)
-        _tell_parent("result", task.function(*task.arguments))
+        with with_com():
+            _tell_parent("result", task.function(*task.arguments))
     except BaseException as exc:
         _tell_parent("error", _explained(exc))
     finally:

@@ -22,7 +22,8 @@ import shutil
 import sys
 import time
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import TypeVar
 
 import salt.utils.hashutils
 
@@ -32,11 +33,14 @@ from ._saltutil_sync_rules import source_of
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _WORKSPACE = ".sync-"
 # An empty folder among the staged files of a module type, without which they are void. Windows
 # would not remove their own folder while one of them is open.
 _PERMIT = "permit"
 _MAX_LOCK_WAIT = 3.0
+_MAX_DENIAL = 2.0
 # On Windows, Python turns 0o700 into an ACL that inherits nothing from Salt's own. Files that are
 # renamed out of such a folder would take it along.
 _FOLDER_MODE = 0o777 if sys.platform == "win32" else 0o700
@@ -108,7 +112,7 @@ class Workspace:
         """Copy a file in, and return where it is."""
         staged = self._new_path(form)
         with self._in_use(form):
-            shutil.copyfile(source, staged)
+            once_free(shutil.copyfile, source, staged)
             os.chmod(staged, 0o600)
         return staged
 
@@ -122,7 +126,7 @@ class Workspace:
                 source = writes.get(path) or os.path.join(self.folder, path)
                 target = os.path.join(tree, path)
                 os.makedirs(os.path.dirname(target), exist_ok=True)
-                shutil.copy2(source, target)
+                once_free(shutil.copy2, source, target)
         except FileNotFoundError:
             raise Overtaken from None
         return tree
@@ -239,9 +243,20 @@ class Workspace:
             time.sleep(0.02)
 
 
+def once_free(read: Callable[..., T], *arguments: object) -> T:
+    """Call *read*. Windows denies it a file for a moment while another sync replaces that."""
+    give_up = time.monotonic() + _MAX_DENIAL
+    while sys.platform == "win32" and time.monotonic() < give_up:
+        try:
+            return read(*arguments)
+        except PermissionError:
+            time.sleep(0.02)
+    return read(*arguments)
+
+
 def digest(path: str, hash_type: str) -> str | None:
     try:
-        return str(salt.utils.hashutils.get_hash(path, hash_type))
+        return str(once_free(salt.utils.hashutils.get_hash, path, hash_type))
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
 

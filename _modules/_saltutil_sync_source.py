@@ -153,8 +153,9 @@ class Source:
         path = self._cached(version.saltenv, version.path)
         if files.digest(path, version.hash_type) == version.digest:
             return Copy(path, version.hash_type, version.digest)
+        url = salt.utils.url.create(version.path)
         for _ in range(_ATTEMPTS):
-            path = self.client.cache_file(salt.utils.url.create(version.path), version.saltenv)
+            path = files.once_free(self.client.cache_file, url, version.saltenv)
             digest = files.digest(path, version.hash_type) if path else None
             # If it differs, either it was cut short, which Salt's client does not report, or the
             # hash is wrong. A second read that is seen to reach the end tells which.

@@ -133,3 +133,11 @@ def test_a_master_that_takes_2_s_to_refuse_is_seen_to_be_down():
         pytest.raises(ConnectionRefusedError),
     ):
         link._greets("tcp://127.0.0.1:4506", "zeromq", Deadline(30))
+
+
+def test_a_file_that_another_sync_is_replacing_is_read_once_it_is_free(live):
+    with (
+        mock.patch.object(sys, "platform", "win32"),
+        mock.patch("salt.utils.hashutils.get_hash", side_effect=[PermissionError, "digest"]),
+    ):
+        assert install.digest(str(live), "sha256") == "digest"
