@@ -95,6 +95,7 @@ def test_it_follows_the_runs_own_top_file_and_hides_no_earlier_result(master, mi
     assert result["site"]["changes"] and not result["second: site"]["changes"]
 
 
+@pytest.mark.one_line(3008)
 def test_soft_kill_stops_the_inner_run_and_the_outer(master, minion, tmp_path):
     def pause(name):
         return run("probe.paused", str(tmp_path / name), "test.ping")

@@ -190,6 +190,7 @@ def test_without_a_fork_the_trial_stays_out_of_the_daemon(master, own, tmp_path)
     assert minion.daemon().pid not in pids and not any(map(psutil.pid_exists, pids))
 
 
+@pytest.mark.one_line(3008)
 def test_any_grain_that_salt_accepts(resync, master, minion):
     grain = """
         import collections, enum
@@ -275,6 +276,7 @@ class TestGrainsThatReadPillar:
 class TestTheTopFile:
     BY_PILLAR = "{{ pillar.get('env', 'base') }}: {'*': [run]}"
 
+    @pytest.mark.one_line(3006)
     def test_a_move_is_followed(self, resync, master, minion):
         master.write("top.sls", self.BY_PILLAR)
         master.write("_modules/probe.py", master.path("_modules/probe.py").read_text(), env="prod")

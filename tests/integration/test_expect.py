@@ -38,6 +38,7 @@ def test_a_new_module_arrives_past_the_masters_list_cache(resync, master, minion
 
 
 @pytest.mark.main(wine=True)
+@pytest.mark.one_line(3007)
 def test_a_match_is_repeated_until_it_holds(resync, master, minion):
     (minion.conf / "grains").write_text("role: web")
     master.pillar(tier="prod")
@@ -183,6 +184,7 @@ def test_what_was_seen_to_load_is_remembered_and_the_note_may_be_damaged(
     assert (trials(), trials()) == (2, 2)
 
 
+@pytest.mark.one_line(3006)
 def test_old_helpers_leave_the_process(resync, master, minion):
     grain = "import helper\nfrom kit import part\ndef g(): return {'g': [helper.V, part.V]}"
     master.write("_grains/g.py", grain)

@@ -18,6 +18,7 @@ def paused(minion, tmp_path, function, **kwargs):
     return command, go.unlink
 
 
+@pytest.mark.one_line(3008)
 def test_master_down_then_back(own, tmp_path):
     master = own.master()
     master.pillar(value="old")

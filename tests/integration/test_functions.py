@@ -25,6 +25,7 @@ def test_mmodule_works_as_in_stock(minion):
     assert minion.call("saltutil.mmodule", "base", "test.arg_clean", "x")["args"] == ["x"]
 
 
+@pytest.mark.one_line(3007)
 def test_a_synced_matcher_is_live(resync, master, minion):
     master.deploy("_matchers/pcre_match.py", "def match(tgt, **kwargs): return tgt == '.*|magic'")
     assert minion.call("saltutil.sync_matchers", wait=True) == ["matchers.pcre_match"]
@@ -32,6 +33,7 @@ def test_a_synced_matcher_is_live(resync, master, minion):
     assert minion.matches("E", ".*|magic")
 
 
+@pytest.mark.one_line(3006)
 def test_refresh_modules_async_false_still_blocks(resync, minion):
     (minion.conf / "grains").write_text("rack: r3")
     assert minion.call("saltutil.refresh_modules", **{"async": False}) is True

@@ -30,6 +30,7 @@ def test_first_call_after_sync_modules_and_after_a_restart(lab, master, own):
             minion.start()
 
 
+@pytest.mark.one_line(3006)
 def test_hook_status(master, minion):
     minion.call("saltutil.refresh_pillar", wait=True)
     status = minion.call("saltutil.hook_status")

@@ -76,6 +76,7 @@ def test_synced_code_and_grains_in_the_same_run(resync, master, minion):
     assert returned(result["new grain"])["grain"] == "r7"
 
 
+@pytest.mark.one_line(3007)
 def test_a_name_that_was_removed_from_a_module_is_gone(resync, master, minion):
     master.deploy("_modules/tool.py", "def __virtual__(): return False\ndef says(): return 1")
     minion.call("saltutil.sync_modules", wait=True)
@@ -126,6 +127,7 @@ def test_the_run_keeps_its_environments_and_override(master, minion):
 
 
 @pytest.mark.main(wine=True)
+@pytest.mark.one_line(3006)
 def test_a_custom_function(resync, master, minion):
     master.deploy("_modules/tool.py", "def says(): return 'synced'")
     master.deploy("_grains/rack.py", "def rack(): return {'key': 'grain'}")
@@ -150,6 +152,7 @@ def test_a_compound_job(master, minion):
 
 
 @pytest.mark.main
+@pytest.mark.one_line(3008)
 def test_the_manuals_first_example_through_salt_call(master, minion, tmp_path):
     master.pillar(release="one")
     paths = {
@@ -191,6 +194,7 @@ def test_a_call_from_jinja_or_a_slot(master, minion, tmp_path):
     assert (tmp_path / "two").read_text() == "found"
 
 
+@pytest.mark.one_line(3006)
 def test_masterless_salt_call(route, own, tmp_path):
     tree = route.master()  # never started: it only lends its folders
     minion = route.local_minion(tree, fileserver_list_cache_time=0)
@@ -231,6 +235,7 @@ def test_a_grain_that_needs_the_main_thread_or_hangs(resync, master, minion, tmp
     assert f"timed out after {timeout} s waiting for this job's grains" in error
 
 
+@pytest.mark.one_line(3008)
 def test_a_call_in_onlyif_keeps_the_states_dry_run_and_provider(resync, master, minion, tmp_path):
     master.deploy("_modules/other.py", "def echo(text): return 'provided'")
     says = "dict(name=name, result=True, changes={}, comment=__salt__['test.echo']('own'))"

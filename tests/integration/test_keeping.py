@@ -77,6 +77,7 @@ def test_broken_grains_change_nothing_even_at_the_first_waiting_call(master, own
     assert kept(minion) == {}
 
 
+@pytest.mark.one_line(3006)
 def test_a_grains_module_that_stops_importing_has_lost_its_grains(resync, master, minion):
     master.write("_grains/elsewhere.py", "import only_on_other_machines")
     master.deploy("_grains/rack.py", "def rack(): return {'rack': 'r7'}")

@@ -40,6 +40,7 @@ def test_refresh_grains_with_and_without_pillar(resync, master, minion):
     assert minion.call("probe.pillar", "place") == "in-r1"
 
 
+@pytest.mark.one_line(3008)
 def test_grains_that_cannot_be_read_fail_the_call(resync, master, minion):
     static = minion.conf / "grains"
     static.write_text("role: db\nrack: r1: r2\n")

@@ -117,6 +117,7 @@ def test_stock_minions_get_the_override_and_the_stock_runner_stays(site):
     assert site.master.command("salt_run", "saltutil.sync_modules").value() == []
 
 
+@pytest.mark.one_line(3008)
 def test_it_sees_past_warm_caches_at_two_compiles_each(site):
     master = site.master
     for version, action in (("one", "added"), ("two", "changed")):
@@ -336,6 +337,7 @@ def test_bad_input_exits_non_zero_and_touches_nothing(site):
     assert master.requests()["_file_list"] == before
 
 
+@pytest.mark.one_line(3006)
 def test_a_dry_run_reports_what_is_pending_and_changes_no_minion(site):
     minion = site.minions[1]
     site.live(minion.id)

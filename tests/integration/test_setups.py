@@ -33,6 +33,7 @@ def keeps_the_promise(master, target, tmp_path):
 
 
 @pytest.mark.main
+@pytest.mark.one_line(3007)
 def test_threads(master, own, tmp_path):
     master.deploy("_modules/tool.py", "def says(): return 1\ndef dropped(): return 1")
     minion = own.minion(master, multiprocessing=False)
@@ -212,6 +213,7 @@ def test_a_call_from_an_engine(lab, master, own, tmp_path):
     assert minion.call("tool.says") == "new"
 
 
+@pytest.mark.one_line(3008)
 def test_the_daemons_own_loop_never_blocks(master, own, tmp_path):
     beacon = f"""
         import pathlib

@@ -45,6 +45,7 @@ def test_a_broken_pillar_deletes_nothing_by_the_top_file(doomed, master, minion)
     assert not doomed.exists()
 
 
+@pytest.mark.one_line(3006)
 def test_a_broken_top_file_deletes_nothing_even_at_the_jobs_second_sync(doomed, master, minion):
     master.deploy("top.sls", "base: [")
     assert "the top file failed to render" in minion.fail("saltutil.sync_all", wait=True)
