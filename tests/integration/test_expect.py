@@ -48,13 +48,14 @@ def test_a_match_is_repeated_until_it_holds(resync, master, minion):
     # The loader of 3008.0 reads the pillar itself, so every module seems to depend on that.
     assert master.compiles() - before == (2 if salt.version.__version__ == "3008.0" else 1)
 
+    before = master.compiles()
     gate = master.relay.hold()
     job = minion.begin("saltutil.refresh_pillar", expect="I@db:host:*", details=True)
     gate.reached()
     master.pillar(tier="prod", db={"host": "db1"})
     gate.open()
     assert job.value()["changed"]["pillar"] == ["db"]
-    assert master.compiles() - before == 3
+    assert master.compiles() - before == 2
 
 
 @pytest.mark.one_line(3006)
