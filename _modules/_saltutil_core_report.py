@@ -74,9 +74,8 @@ def changed_keys(before: Snapshot, after: Snapshot) -> Changes:
     return changed
 
 
-def dropped_keys(before: Snapshot, after: Snapshot) -> Changes:
-    """Name those of the changed keys that were removed."""
-    changed = changed_keys(before, after)
+def dropped_keys(changed: Changes, after: Snapshot) -> Changes:
+    """Name those of the *changed* keys that were removed."""
     held = {kind: {key[:_MAX_KEY_LENGTH] for key in keys} for kind, keys in after.items()}
     return {kind: [key for key in keys if key not in held[kind]] for kind, keys in changed.items()}
 

@@ -268,8 +268,9 @@ class Hook:
             done["unmet"] = unmet_matches(minion.opts, request.get("expect", []))
             if before is not None:
                 after = snapshot(minion.opts)
-                done["changed"] = changed_keys(before, after)
-                done["dropped"] = dropped_keys(before, after)
+                changed = changed_keys(before, after)
+                done["changed"] = changed
+                done["dropped"] = dropped_keys(changed, after)
             if request.get("fingerprint"):
                 key = private.digest_key(minion.opts, request_id)
                 done["fingerprint"] = fingerprint(minion.opts.get("pillar"), key)

@@ -469,7 +469,7 @@ class WaitingCall(contextlib.ExitStack):
         held, key = self._held_by_daemon()
         predicted = snapshot(future, key)
         changed = changed_keys(held, predicted)
-        self._dropped.append(dropped_keys(held, predicted))
+        self._dropped.append(dropped_keys(changed, predicted))
         grains = changed["grains"]
         if not self._job.caller.in_daemon:
             grains = [name for name in grains if name not in _SHELL_GRAINS.split()]

@@ -9,7 +9,7 @@
    their changes, at whatever instruction they were stopped.
 5. A workspace is locked for as long as its process lives. The next sync removes one that is not.
 
-Windows bends rule 4. It renames no file that is open, so such a file is overwritten in place.
+One case bends rule 4: a file that the system will not let us replace is overwritten in place.
 """
 
 from __future__ import annotations
@@ -179,7 +179,8 @@ class Workspace:
             try:
                 os.replace(staged, target)
             except PermissionError:
-                # Another process has it open. Windows still lets it be overwritten, as stock does.
+                # Stock overwrites, which works on a file that is open on Windows, or that lies
+                # in a read-only folder.
                 shutil.copy2(staged, target)
         for actual, wanted in self._misspellings(path):
             # In two steps, because some systems take a change of case alone for no change.

@@ -56,24 +56,23 @@ class MasterSync(contextlib.ExitStack):
         self.replaced: list[str] = []  # The paths of the files that had other content before.
         self._opts = opts
         self._forms = list(forms)
-        self._deadline = Deadline(0)
         self._sync: Sync | None = None
 
     def run(self, seconds: float, dry_run: bool) -> None:
         """Install what is served, or raise and change nothing. A dry run deletes nothing."""
-        self._deadline = Deadline(seconds)
+        deadline = Deadline(seconds)
         while True:
-            sync = Sync(self._opts, self._deadline)
+            sync = Sync(self._opts, deadline)
             self.callback(sync.workspace.close)
             try:
                 sync.workspace.open()
                 served = self._plan(sync)
-                self._judge(sync)
+                self._judge(sync, deadline)
                 self._install(sync, served, dry_run)
                 return
             except Overtaken:
-                if not self._deadline.left:
-                    raise self._deadline.expired("another sync on the master") from None
+                if not deadline.left:
+                    raise deadline.expired("another sync on the master") from None
 
     def undo(self) -> bool:
         """Put back what a dry run has replaced. False if nothing was, or another sync has come."""
@@ -100,8 +99,8 @@ class MasterSync(contextlib.ExitStack):
                 _raise_if_any(["saltenv 'base' has no files at all; is its root there?"])
         return sorted(seen.union(served) - kept)
 
-    def _judge(self, sync: Sync) -> None:
-        tree = Tree(self._opts, None, self._deadline, sync.build_tree())
+    def _judge(self, sync: Sync, deadline: Deadline) -> None:
+        tree = Tree(self._opts, None, deadline, sync.build_tree())
         reasons = {}
         if not tree.is_live:
             # Pillar is compiled with each minion's grains. The master's own stand in for those.
