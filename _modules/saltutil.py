@@ -587,9 +587,10 @@ def _waitable(name: str, stock: Callable[..., object]) -> Callable[..., object]:
         return _dispatch(_own_opts(), name, given, arguments)
 
     function.__name__ = function.__qualname__ = name
-    # Stock refresh_pillar has a wait and a timeout of its own, which ours replace.
-    stock_doc = re.sub(r"(?m)^ *:(param|type) (wait|timeout):.*\n", "", stock.__doc__ or "")
-    function.__doc__ = stock_doc.rstrip() + new_doc
+    # Stock refresh_pillar describes a wait, a timeout and a result that ours replace.
+    replaced = r"(?m)^:(return|(param|type) (wait|timeout)):.*\n"
+    stock_doc = re.sub(replaced, "", inspect.getdoc(stock) or "")
+    function.__doc__ = f"{stock_doc}\n\n{inspect.cleandoc(new_doc)}"
     vars(function)["__signature__"] = signature
     return function
 

@@ -81,7 +81,7 @@ def rollout(*args: object, **kwargs: object) -> dict[str, object]:
 
     .. code-block:: bash
 
-        salt-run saltutil.rollout 'web*' batch=50 max_failures=3 commit=$(git rev-parse HEAD)
+        salt-run saltutil.rollout 'web*' batch=50 max_failures=3
         salt-run saltutil.rollout 'web*' then=state.apply batch=10% max_failures=1
     """
     # Salt gives a job's tag and user only to the file that holds the first function of each runner.

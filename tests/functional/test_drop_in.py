@@ -51,11 +51,13 @@ def test_arguments_and_documentation(ours, stock, name):
     assert (new.varargs, new.keywords) == (old.varargs, old.keywords)
     for argument, mine_default, default in zip(old.args, new.defaults, old.defaults or ()):  # noqa: B905
         assert mine_default == (None if argument in NEW else default)
-    replaced = (":param wait:", ":type wait:", ":param timeout:", ":type timeout:")
-    lines = theirs.__doc__.rstrip().splitlines()
-    kept = [line for line in lines if not line.lstrip().startswith(replaced)]
+    replaced = (":param wait:", ":type wait:", ":param timeout:", ":type timeout:", ":return:")
+    lines = inspect.cleandoc(theirs.__doc__).splitlines()
+    kept = [line for line in lines if not line.startswith(replaced)]
     assert mine.__doc__.startswith("\n".join(kept))
     assert f"saltutil.{name} wait=True" in mine.__doc__
+    # Indented, our part would belong to the last example of stock's.
+    assert "\n.. rubric:: Added by saltutil-wait\n" in mine.__doc__
 
 
 def test_sys_doc(ours):

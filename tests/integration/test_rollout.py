@@ -514,17 +514,24 @@ def test_each_branch_of_an_env_remote_is_fetched(fleet):
 @needs_git
 @pytest.mark.one_line(3006)
 def test_the_manuals_canary():
+    def sources(url):
+        names = {"canary": "dev", "https://git.example.com/site.git": url}
+        return yaml.safe_load(example("canary-master", names))
+
     with Lab() as lab:
-        fleet = Fleet(lab, "canary", runner=True)
+        fleet = Fleet(lab, "canary", runner=True, sources=sources)
         for environment in ("dev", "base"):
             settings = example("canary-config", {"canary": environment})
             fleet.grow(1, **yaml.safe_load(settings))
         canary, other = fleet.minions
         fleet.push({"salt/top.sls": example("canary-top"), "salt/app.sls": "good: test.nop"})
-        commit = fleet.push({"salt/app.sls": "{{ 1 / 0 }}"}, "dev")
+        bad = {"salt/app.sls": "{{ 1 / 0 }}", "pillar/app.sls": "release: bad"}
+        commit = fleet.push(bad, "dev")
         result = rollout(fleet.master, canary.id, f"commit={commit}", "then=state.apply").result()
         assert "state.apply failed" in result.value["failed"][canary.id]
         assert [state["__id__"] for state in other.call("state.apply").values()] == ["good"]
+        assert canary.matches("I", "release:bad")
+        assert other.matches("I", "release:none")
 
 
 @pytest.mark.one_line(3008)

@@ -14,7 +14,8 @@ def rollout(master, *arguments):
 
 
 class Fleet:
-    def __init__(self, lab, name, runner=False, **config):
+    def __init__(self, lab, name, runner=False, sources=None, **config):
+        """*sources* is a function of the repository's URL that gives the master's git settings."""
         self.lab, self.minions = lab, []
         self.work, self.bare = lab.root / f"{name}-work", lab.root / f"{name}.git"
         run("git", "init", "--bare", "--initial-branch=main", self.bare)
@@ -30,25 +31,28 @@ class Fleet:
             }
         )
         self.push({"salt/branch.txt": "dev"}, "dev")
-        write(lab.root / "tower/tower.sls", {env: [{"*": ["site.sls"]}] for env in ("base", "dev")})
-        write(lab.root / "tower/site.sls", "label: tower-{{ tower.get('release') }}")
-        branches = [{f"{branch} {self.url}": [{"root": "pillar"}]} for branch in ("main", "dev")]
+        served = (sources or self._git_and_tower)(self.url)
         self.master = lab.master(
-            relay=False,
-            fileserver_backend=["gitfs"],
-            gitfs_remotes=[self.url],
-            gitfs_root="salt",
-            gitfs_base="main",
-            git_pillar_base="main",
-            pillar_roots={},
-            ext_pillar=[{"git": branches}, {"tower": str(lab.root / "tower/tower.sls")}],
-            gather_job_timeout=5,
-            **config,
+            relay=False, pillar_roots={}, gather_job_timeout=5, **served, **config
         ).start()
         self.master.command("salt_run", "fileserver.update").value()
         self.master.command("salt_run", "git_pillar.update").value()
         if runner:
             self.master.command("salt_run", "saltutil.sync_runners").value()
+
+    def _git_and_tower(self, url):
+        tower = self.lab.root / "tower/tower.sls"
+        write(tower, {env: [{"*": ["site.sls"]}] for env in ("base", "dev")})
+        write(tower.with_name("site.sls"), "label: tower-{{ tower.get('release') }}")
+        branches = [{f"{branch} {url}": [{"root": "pillar"}]} for branch in ("main", "dev")]
+        return {
+            "fileserver_backend": ["gitfs"],
+            "gitfs_remotes": [url],
+            "gitfs_root": "salt",
+            "gitfs_base": "main",
+            "git_pillar_base": "main",
+            "ext_pillar": [{"git": branches}, {"tower": str(tower)}],
+        }
 
     def push(self, files, branch="main"):
         """Push one commit, and return its hash."""
