@@ -1,9 +1,9 @@
 """Spare Salt some work whose result cannot change while a test runs. It is half of the time."""
 
-import copy
 import functools
 import gc
 import os
+import types
 
 import salt.loader.lazy
 import salt.utils.entrypoints
@@ -42,32 +42,30 @@ def _skip_salts_bytecode():
 
 
 def _reuse_file_mappings():
-    """Each loader sorts through Salt's hundreds of files, twice, mostly to a known result.
+    """Each loader sorts through Salt's hundreds of own files, twice, and always to one result.
 
-    All other folders are still listed every time, so a loader sees what it would have seen.
+    All other folders are still read every time, so a loader sees what it would have seen.
     """
     refresh = salt.loader.lazy.LazyLoader._refresh_file_mapping
     known = {}
 
-    def refresh_unless_known(loader):
-        inputs = _inputs_of_file_mapping(loader)
-        if inputs in known:
-            vars(loader).update({name: copy.copy(each) for name, each in known[inputs].items()})
-            return
-        refresh(loader)
-        # If a sync came between, the mapping may be of other files than these.
-        if _inputs_of_file_mapping(loader) == inputs:
-            results = ("file_mapping", "suffix_map")
-            known[inputs] = {name: copy.copy(getattr(loader, name)) for name in results}
+    def mapping_of(loader, folders):
+        stand_in = types.SimpleNamespace(**{**vars(loader), "module_dirs": folders})
+        refresh(stand_in)
+        return stand_in.file_mapping
 
-    salt.loader.lazy.LazyLoader._refresh_file_mapping = refresh_unless_known
+    def refresh_the_others(loader):
+        salts = [folder for folder in loader.module_dirs if str(folder).startswith(_INSTALLED)]
+        others = [folder for folder in loader.module_dirs if folder not in salts]
+        key = (*salts, frozenset(loader.disabled), tuple(loader.static_modules))
+        if key not in known:
+            known[key] = mapping_of(loader, salts)
+        mapping = mapping_of(loader, others)
+        # Source in an earlier folder hides Salt's own module. Any other contest is Salt's to judge.
+        suffixes = {mapping[name][1] for name in mapping.keys() & known[key].keys()}
+        if suffixes <= {".py"} and list(loader.module_dirs) == others + salts:
+            loader.file_mapping = mapping | known[key] | mapping
+        else:
+            refresh(loader)
 
-
-def _inputs_of_file_mapping(loader):
-    folders = [str(folder) for folder in loader.module_dirs]
-    files = [list(os.walk(folder)) for folder in folders if not folder.startswith(_INSTALLED)]
-    options = ("cython_enable", "enable_zip_modules", "optimization_order")
-    settings = [loader.opts.get(option) for option in options]
-    return repr(
-        [folders, files, settings, loader.disabled, loader.static_modules, loader.suffix_order]
-    )
+    salt.loader.lazy.LazyLoader._refresh_file_mapping = refresh_the_others
