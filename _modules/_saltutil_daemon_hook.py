@@ -263,11 +263,16 @@ class Hook:
             return Outcome(protocol.FAILED, cause)
         before = snapshot(minion.opts) if request.get("details") else None
         forget_imports(minion.opts)
-        outcome = await self._connection(minion).refresh(request["steps"], flags)
+        connection = self._connection(minion)
+        outcome = await connection.refresh(request["steps"], flags)
         if outcome.outcome == protocol.FRESH:
             done["unmet"] = unmet_matches(minion.opts, request.get("expect", []))
             if before is not None:
-                after = snapshot(minion.opts)
+                after = snapshot({"grains": minion.opts["grains"]})
+                # The scheduler edits the live pillar at any moment, which is no change of ours.
+                after["pillar"] = before["pillar"]
+                if protocol.PILLAR in request["steps"]:
+                    after["pillar"] = snapshot({"pillar": connection.pillar_as_sent()})["pillar"]
                 changed = changed_keys(before, after)
                 done["changed"] = changed
                 done["dropped"] = dropped_keys(changed, after)
