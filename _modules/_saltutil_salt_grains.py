@@ -7,7 +7,6 @@ grain that reads the pillar is always one refresh behind.
 from __future__ import annotations
 
 import collections
-import contextlib
 import inspect
 import logging
 import os
@@ -192,8 +191,10 @@ def volatile_grains(opts: Opts, proxy: LazyLoader | None) -> list[str]:
 
 def drop_grains_cache(opts: Opts) -> None:
     if opts.get("grains_cache"):
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(os.path.join(opts["cachedir"], "grains.cache.p"))
+        try:
+            pathlib.Path(opts["cachedir"], "grains.cache.p").unlink(missing_ok=True)
+        except OSError as exc:  # On Windows, a reader may have it open.
+            log.error("Could not remove the grains cache: %s", exc)
 
 
 def _summary(faults: list[str]) -> str:

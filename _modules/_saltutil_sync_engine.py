@@ -116,8 +116,8 @@ class Sync:
 
     def back_up(self) -> None:
         """Copy the files that ``install`` would change or delete, so that ``undo`` can follow."""
-        for path in [*self.writes, *self.removals]:
-            if self._is_live_source(path):
+        for path in set(map(self.workspace.spelling, [*self.writes, *self.removals])):
+            if os.path.isfile(self._live(path)) and decide.source_of(path) == path:
                 self._backups[path] = self.workspace.stage(files.form_of(path), self._live(path))
 
     def undo(self) -> bool:
@@ -128,9 +128,10 @@ class Sync:
             for path, backup in self._backups.items()
             if self.workspace.live_digest(path, "sha256") != files.digest(backup, "sha256")
         }
-        added = self.writes.keys() - self._backups.keys()
+        identity = self.workspace.identity
+        added = set(map(identity, self.writes)) - set(map(identity, self._backups))
         present = [f"{form}/{n}" for form in self.forms for n in files.listing(self._live(form))]
-        with_bytecode = [path for path in present if decide.source_of(path) in added]
+        with_bytecode = [path for path in present if identity(decide.source_of(path)) in added]
         try:
             failures = self.workspace.install(self.forms, changed, with_bytecode)
         except Overtaken:
@@ -182,21 +183,13 @@ class Sync:
             self.surplus += [f"{form}/{name}" for name in stale]
 
     def _selected(self, rules: decide.Rules, saltenvs: list[str]) -> list[tuple[str, list[str]]]:
-        """List each environment's files. Of names that are one file here, the last one wins."""
-        identity = self.workspace.identity
-        selected = []
-        winners = {}
-        for saltenv in saltenvs:
-            paths = [path for path in self._served(saltenv) if rules.selects(path)]
-            selected.append((saltenv, paths))
-            winners.update({identity(path): path for path in paths})
-        for _, paths in selected:
-            for path in paths.copy():
-                winner = winners[identity(path)]
-                if path != winner:
-                    log.warning("Leaving out %s: on this file system it is %s", path, winner)
-                    paths.remove(path)
-        return selected
+        """List each environment's files, but for those that cannot stand beside another."""
+        served = [(env, list(filter(rules.selects, self._served(env)))) for env in saltenvs]
+        everything = [path for _, paths in served for path in paths]
+        losers = decide.twins(everything, self.workspace.identity)
+        for path, winner in losers.items():
+            log.warning("Leaving out %s: on this file system, %s has its place", path, winner)
+        return [(env, [path for path in paths if path not in losers]) for env, paths in served]
 
     def _served(self, saltenv: str) -> list[str]:
         """List an environment that the caller asked for, which therefore has to exist."""
@@ -251,10 +244,6 @@ class Sync:
         except (SyntaxError, ValueError) as exc:
             return f"{path} {describe(exc, None)}"
         return None
-
-    def _is_live_source(self, path: str) -> bool:
-        is_file = self.workspace.has(path) and os.path.isfile(self._live(path))
-        return is_file and decide.source_of(path) == path
 
     def _live(self, path: str) -> str:
         return os.path.join(self.workspace.folder, path)

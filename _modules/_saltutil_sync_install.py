@@ -25,6 +25,7 @@ import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TypeVar
 
+import salt.utils.files
 import salt.utils.hashutils
 
 from ._saltutil_core_deadline import Deadline
@@ -98,10 +99,21 @@ class Workspace:
             return path.lower()
         return path
 
+    def spelling(self, path: str) -> str:
+        """Spell each part of a path as the live folder has it, as far as it does."""
+        if not self._ignores_case:
+            return path
+        parts: list[str] = []
+        for part in path.split("/"):
+            parent = os.path.join(self.folder, *parts)
+            names = os.listdir(parent) if os.path.isdir(parent) else []
+            spellings = {self.identity(name): name for name in names}
+            parts.append(spellings.get(self.identity(part), part))
+        return "/".join(parts)
+
     def has(self, path: str) -> bool:
         """Tell whether a file is live. Under another spelling, it is another module."""
-        there = os.path.lexists(os.path.join(self.folder, path))
-        return there and not any(self._misspellings(path))
+        return os.path.lexists(os.path.join(self.folder, path)) and self.spelling(path) == path
 
     def live_digest(self, path: str, hash_type: str) -> str | None:
         if not self.has(path):
@@ -182,30 +194,19 @@ class Workspace:
                 # Stock overwrites, which works on a file that is open on Windows, or that lies
                 # in a read-only folder.
                 shutil.copy2(staged, target)
-        for actual, wanted in self._misspellings(path):
-            # In two steps, because some systems take a change of case alone for no change.
-            aside = self._new_path(form_of(path))
-            os.rename(actual, aside)
-            os.rename(aside, wanted)
+        parent = self.folder
+        for actual, wanted in zip(self.spelling(path).split("/"), path.split("/"), strict=True):
+            if actual != wanted:
+                # In two steps, because some systems take a change of case alone for no change.
+                aside = self._new_path(form_of(path))
+                os.rename(os.path.join(parent, actual), aside)
+                os.rename(aside, os.path.join(parent, wanted))
+            parent = os.path.join(parent, wanted)
 
     def _besides(self, paths: Collection[str], writes: Collection[str]) -> list[str]:
         """Leave out the *paths* whose file is written, under whichever spelling."""
         written = set(map(self.identity, writes))
         return [path for path in paths if self.identity(path) not in written]
-
-    def _misspellings(self, path: str) -> Iterator[tuple[str, str]]:
-        """Yield each part of a live path that is there in another case, and how it should be."""
-        if not self._ignores_case:
-            return
-        parent = self.folder
-        for part in path.split("/"):
-            wanted = os.path.join(parent, part)
-            if not os.path.lexists(wanted):
-                return
-            for name in os.listdir(parent):
-                if name != part and self.identity(name) == self.identity(part):
-                    yield os.path.join(parent, name), wanted
-            parent = wanted
 
     def _remove(self, path: str) -> None:
         target = os.path.join(self.folder, path)
@@ -325,6 +326,8 @@ def _swept(workspace: str) -> bool:
 def _discard(workspace: str) -> None:
     # What cannot be removed now is harmless, and the next sync tries again.
     shutil.rmtree(workspace, ignore_errors=True)
+    with contextlib.suppress(OSError):  # On Windows that has left the read-only files.
+        salt.utils.files.rm_rf(workspace)
     with contextlib.suppress(OSError):  # Only Windows has this file.
         os.remove(f"{workspace}.lock")
 

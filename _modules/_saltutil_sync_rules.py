@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import logging
 import os
-from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from salt.exceptions import SaltException
@@ -84,6 +84,28 @@ def deletable(
     sources = {source_of(name) for name in present}
     kept = {name for name in sources if name in wanted or spared(name)}
     return [name for name in present if source_of(name) not in kept]
+
+
+def twins(paths: Collection[str], identity: Callable[[str], str]) -> dict[str, str]:
+    """Of the files or folders whose names have one *identity*, the last wins.
+
+    Return, for each path that loses by that, the winner.
+    """
+
+    def steps(path: str) -> Iterator[tuple[str, str]]:
+        """Yield the place that each part of *path* takes, and the path up to there."""
+        parent = ""
+        for part in path.split("/"):
+            yield parent + identity(part), parent + part
+            parent += f"{part}/"
+
+    winners = dict(step for path in paths for step in steps(path))
+    losers: dict[str, str] = {}
+    for path in paths:
+        for place, spelling in steps(path):
+            if winners[place] != spelling:
+                losers.setdefault(path, winners[place])
+    return losers
 
 
 def loaded_as(relative: str) -> str | None:

@@ -16,6 +16,16 @@ import win32com.client
 def count():
     return win32com.client.Dispatch("Scripting.Dictionary").Count
 """
+SYNC_WITHOUT_DELETING = """
+import os
+
+def chmod(path, mode):
+    os.chmod(path, mode)
+
+def sync():
+    __salt__.loader().opts["clean_dynamic_modules"] = False
+    return __salt__["saltutil.sync_modules"]("base", wait=True)
+"""
 
 
 def says(word):
@@ -47,6 +57,8 @@ def test_it_is_a_windows_minion(minion):
 def test_names_that_differ_only_in_case_stop_nothing_else(resync, master, minion):
     master.write("_modules/Twin.py", says("upper"))
     master.write("_modules/twin.py", says("lower"))
+    master.write("_modules/Pair/only_here.py", "")
+    master.write("_modules/pair/__init__.py", says("lower"))
     master.write("_modules/zebra.py", says("zebra"))
     master.deploy("_returners/later.py", "")
     result = minion.call("saltutil.sync_all", refresh=False)
@@ -55,7 +67,8 @@ def test_names_that_differ_only_in_case_stop_nothing_else(resync, master, minion
     assert modules(minion) == ["twin.py", "zebra.py"]
     assert "Leaving out _modules/Twin.py" in minion.log()
     assert minion.call("saltutil.sync_modules", "base", expect="modules.twin") == []
-    assert minion.call("twin.says") == "lower"
+    said = minion.call(["twin.says", "pair.says"], [], [])
+    assert said == {"twin.says": "lower", "pair.says": "lower"}
 
 
 def test_a_module_that_another_process_holds_open_is_updated(resync, master, minion):
@@ -84,6 +97,25 @@ def test_what_is_renamed_in_case_only_is_live(resync, master, minion):
     assert modules(minion) == ["renamed.py"]
     said = minion.call(["renamed.says", "pack.says"], [], [])
     assert said == {"renamed.says": "module", "pack.says": "package"}
+
+
+def test_a_read_only_module_undoes_a_rename_and_leaves_nothing(resync, master, minion):
+    master.write("_modules/careful.py", SYNC_WITHOUT_DELETING)
+    master.write("_modules/z.py", says("old"))
+    module = master.deploy("_modules/Renamed.py", says("old"))
+    minion.call("saltutil.sync_modules", "base", refresh=False)
+    module.unlink()
+    for name in ("renamed", "z"):
+        master.deploy(f"_modules/{name}.py", says("new"))
+    locked = minion.local(minion.extmods / "modules/z.py")
+    minion.call("careful.chmod", locked, 0o400)
+    try:
+        assert "nothing was installed" in minion.fail("careful.sync")
+    finally:
+        minion.call("careful.chmod", locked, 0o600)
+    assert modules(minion) == ["Renamed.py", "careful.py", "z.py"]
+    assert minion.call("Renamed.says") == "old"
+    assert list(minion.extmods.glob(".sync-*")) == []
 
 
 def test_a_grain_a_virtual_and_a_top_file_may_use_com(resync, master, minion):

@@ -11,8 +11,10 @@ import pytest
 
 from _modules import _saltutil_job_link as link
 from _modules import _saltutil_salt_bus as bus
+from _modules import _saltutil_salt_grains as grains
 from _modules import _saltutil_sync_install as install
 from _modules._saltutil_core_deadline import Deadline
+from _modules._saltutil_sync_rules import twins
 from tests.lab.daemons import write
 
 
@@ -53,7 +55,7 @@ def open_files(monkeypatch):
 
         return call
 
-    def rmtree(folder, ignore_errors):
+    def rmtree(folder, **_):
         for parent, _, names in os.walk(folder, topdown=False):
             for name in names:
                 with contextlib.suppress(PermissionError):
@@ -141,3 +143,24 @@ def test_a_file_that_another_sync_is_replacing_is_read_once_it_is_free(live):
         mock.patch("salt.utils.hashutils.get_hash", side_effect=[PermissionError, "digest"]),
     ):
         assert install.digest(str(live), "sha256") == "digest"
+
+
+def test_a_grains_cache_that_is_open_stops_no_sync(tmp_path, caplog):
+    with mock.patch("pathlib.Path.unlink", side_effect=PermissionError(13, "Access is denied")):
+        grains.drop_grains_cache({"grains_cache": True, "cachedir": str(tmp_path)})
+    assert "Could not remove the grains cache" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("paths", "losers"),
+    [
+        ("Twin.py twin.py other.py", {"Twin.py": "twin.py"}),
+        ("same.py same.py", {}),
+        ("Pack/a.py pack/b.py", {"Pack/a.py": "pack"}),
+        ("pack/a.py Pack/a.py pack/b.py", {"Pack/a.py": "pack"}),
+        ("pack/Deep/a.py pack/deep/b.py", {"pack/Deep/a.py": "pack/deep"}),
+    ],
+)
+def test_of_files_or_folders_that_differ_only_in_case_the_last_wins(paths, losers):
+    assert twins(paths.split(), str.lower) == losers
+    assert twins(paths.split(), str) == {}
