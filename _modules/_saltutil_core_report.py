@@ -12,7 +12,7 @@ import logging
 import os
 import re
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from ._saltutil_core_deadline import plain
 from ._saltutil_core_protocol import Changes, Opts, Snapshot
@@ -60,6 +60,21 @@ def snapshot(opts: Mapping[str, object], key: bytes = b"") -> Snapshot:
         "pillar": {name: digest(value) for name, value in pillar.items()},
         "grains": {name: digest(value) for name, value in grains.items()},
     }
+
+
+def schedule_fields(pillar: Mapping[str, object]) -> set[str]:
+    """Name the fields of a pillar's scheduled jobs, as a snapshot does."""
+    return set(snapshot({"pillar": {"schedule": pillar.get("schedule")}})["pillar"])
+
+
+def only_fields(live: Snapshot, sent: Container[str]) -> Snapshot:
+    """Leave out the fields that were not *sent*. The scheduler adds those at any moment."""
+    pillar = {
+        key: digest
+        for key, digest in live["pillar"].items()
+        if key in sent or not key.startswith(_SCHEDULE_FIELD)
+    }
+    return {**live, "pillar": pillar}
 
 
 def changed_keys(before: Snapshot, after: Snapshot) -> Changes:

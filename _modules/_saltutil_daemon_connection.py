@@ -20,9 +20,8 @@ from salt.minion import Minion
 
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_minion as private
-from ._saltutil_core_deadline import plain
 from ._saltutil_core_protocol import Grains, Outcome, Pillar
-from ._saltutil_core_report import is_broken_as_before, render_errors
+from ._saltutil_core_report import is_broken_as_before, render_errors, schedule_fields
 from ._saltutil_daemon_queue import Queue, Run
 from ._saltutil_salt_contract import BrokenAssumption
 from ._saltutil_salt_grains import Manner, Reading, Settling, read_grains
@@ -84,11 +83,7 @@ class Connection:
         self._unknown_arguments: dict[str, object] = {}
         self._orders = itertools.count(1)
         self._live_order = 0
-        self._schedule_as_sent: object = None
-
-    def pillar_as_sent(self) -> Pillar:
-        """Return what the last refresh stored, without what the scheduler adds to its jobs."""
-        return {**self._minion.opts["pillar"], "schedule": self._schedule_as_sent}
+        self.sent_fields: set[str] = set()  # Of the scheduled jobs in the last stored pillar.
 
     def refresh_pillar(
         self, flags: Collection[str], unknown_arguments: Mapping[str, object] | None = None
@@ -256,7 +251,7 @@ class Connection:
             record(minion).get("kept", {}).pop("pillar", None)
             if staged:
                 self._go_live(read, force_refresh=FORCE in flags)
-            self._schedule_as_sent = plain(pillar.get("schedule"))
+            self.sent_fields = schedule_fields(pillar)
             fetched.append(pillar)
 
         resources = Resources(minion)

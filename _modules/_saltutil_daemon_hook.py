@@ -21,7 +21,7 @@ from salt.minion import Minion, MinionManager
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_minion as private
 from ._saltutil_core_protocol import Done, EventData, Hello, Master, Opts, Outcome, Request
-from ._saltutil_core_report import changed_keys, dropped_keys, fingerprint, snapshot
+from ._saltutil_core_report import changed_keys, dropped_keys, fingerprint, only_fields, snapshot
 from ._saltutil_daemon_connection import (
     AT_ONCE,
     CLEAN,
@@ -268,11 +268,7 @@ class Hook:
         if outcome.outcome == protocol.FRESH:
             done["unmet"] = unmet_matches(minion.opts, request.get("expect", []))
             if before is not None:
-                after = snapshot({"grains": minion.opts["grains"]})
-                # The scheduler edits the live pillar at any moment, which is no change of ours.
-                after["pillar"] = before["pillar"]
-                if protocol.PILLAR in request["steps"]:
-                    after["pillar"] = snapshot({"pillar": connection.pillar_as_sent()})["pillar"]
+                after = only_fields(snapshot(minion.opts), connection.sent_fields)
                 changed = changed_keys(before, after)
                 done["changed"] = changed
                 done["dropped"] = dropped_keys(changed, after)

@@ -62,7 +62,8 @@ def _reuse_file_mappings():
             known[key] = mapping_of(loader, salts)
         mapping = mapping_of(loader, others)
         # Source in an earlier folder hides Salt's own module. Any other contest is Salt's to judge.
-        suffixes = {mapping[name][1] for name in mapping.keys() & known[key].keys()}
+        contested = mapping.keys() & known[key].keys()
+        suffixes = {side[name][1] for side in (mapping, known[key]) for name in contested}
         if suffixes <= {".py"} and list(loader.module_dirs) == others + salts:
             loader.file_mapping = mapping | known[key] | mapping
         else:

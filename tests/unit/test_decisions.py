@@ -1,6 +1,5 @@
 """The decisions that are kept apart from I/O."""
 
-import asyncio
 import itertools
 from unittest import mock
 
@@ -8,9 +7,7 @@ import pytest
 from salt.exceptions import SaltInvocationError
 
 from _modules import _saltutil_core_expect as expect
-from _modules import _saltutil_core_protocol as protocol
 from _modules import _saltutil_job_link as masters
-from _modules._saltutil_daemon_hook import Hook
 from _modules._saltutil_salt_grains import Breakage, harmful
 from _modules._saltutil_sync_rules import Rules, deletable, loaded_as
 
@@ -130,22 +127,3 @@ def test_what_salt_loads():
 def test_which_broken_grains_fail_a_refresh(raised, known, lost, force, fails):
     broken = [Breakage("m", "broken", raised)]
     assert harmful(broken, {}, known, lost, force) == broken * fails
-
-
-@pytest.mark.parametrize("step", [protocol.PILLAR, protocol.MODULES])
-def test_what_the_scheduler_adds_during_a_refresh_is_no_change(step):
-    job = {"function": "test.ping", "days": 9}
-    opts = {"grains": {}, "pillar": {"schedule": {"job": dict(job)}}}
-
-    async def refresh(steps, flags):
-        opts["pillar"]["schedule"]["job"]["name"] = "job"
-        return protocol.Outcome(protocol.FRESH)
-
-    hook = mock.Mock(**{"_request_flags.return_value": []})
-    hook._connection().refresh = refresh
-    hook._connection().pillar_as_sent.return_value = {"schedule": {"job": job}}
-    done = {}
-    with mock.patch("_modules._saltutil_daemon_hook.forget_imports"):
-        request = {"steps": [step], "details": True}
-        asyncio.run(Hook._refresh(hook, mock.Mock(opts=opts), request, "id", done))
-    assert done["changed"] == {"pillar": [], "grains": []}

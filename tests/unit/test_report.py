@@ -1,6 +1,13 @@
 import pytest
 
-from _modules._saltutil_core_report import changed_keys, masked, render_errors, snapshot
+from _modules._saltutil_core_report import (
+    changed_keys,
+    masked,
+    only_fields,
+    render_errors,
+    schedule_fields,
+    snapshot,
+)
 
 
 def test_changed_keys_names_only_the_top_level():
@@ -68,3 +75,17 @@ def test_pillar_values_are_masked_in_a_modules_text():
     text = "invalid literal 'hunter2\\n' at 5432"
     assert masked(text, pillar) == "invalid literal '***' at ***"
     assert masked("no db_hunter2", pillar) == "no db_***"
+
+
+@pytest.mark.parametrize(
+    ("sent", "changed"),
+    [({"days": 9}, []), ({"days": 8}, ["schedule"]), ({"days": 9, "splay": 5}, ["schedule"])],
+)
+def test_what_the_scheduler_adds_during_a_refresh_is_no_change(sent, changed):
+    def pillar(job):
+        return {"schedule": {"job": job}}
+
+    before = snapshot({"pillar": pillar({"days": 9})})
+    live = snapshot({"pillar": pillar({"name": "job", "splay": None, **sent})})
+    after = only_fields(live, schedule_fields(pillar(sent)))
+    assert changed_keys(before, after)["pillar"] == changed
