@@ -9,7 +9,13 @@ from tests.lab.states import by_id, returned, run
 pytestmark = pytest.mark.windows
 
 # A reader as Python and most other programs are: it lets others write, but not delete or rename.
-HOLD = "import sys, time; file = open(sys.argv[1]); print('open', flush=True); time.sleep(900)"
+READER = "open(path)"
+# This one lets others only read.
+JEALOUS_READER = "_winapi.CreateFile(path, _winapi.GENERIC_READ, 1, 0, _winapi.OPEN_EXISTING, 0, 0)"
+HOLD = (
+    "import _winapi, sys, time; path = sys.argv[1]; file = {}; "
+    "print('open', flush=True); time.sleep(900)"
+)
 DISPATCH = """
 import win32com.client
 
@@ -17,11 +23,6 @@ def count():
     return win32com.client.Dispatch("Scripting.Dictionary").Count
 """
 SYNC_WITHOUT_DELETING = """
-import os
-
-def chmod(path, mode):
-    os.chmod(path, mode)
-
 def sync():
     __salt__.loader().opts["clean_dynamic_modules"] = False
     return __salt__["saltutil.sync_modules"]("base", wait=True)
@@ -39,8 +40,8 @@ def modules(minion):
 
 
 @contextlib.contextmanager
-def held_open(minion, path):
-    holder = minion.python("-c", HOLD, path)
+def held_open(minion, path, reader=READER):
+    holder = minion.python("-c", HOLD.format(reader), path)
     try:
         assert holder.stdout.readline().strip() == "open"
         yield
@@ -99,7 +100,7 @@ def test_what_is_renamed_in_case_only_is_live(resync, master, minion):
     assert said == {"renamed.says": "module", "pack.says": "package"}
 
 
-def test_a_read_only_module_undoes_a_rename_and_leaves_nothing(resync, master, minion):
+def test_a_module_that_cannot_be_written_undoes_a_rename(resync, master, minion):
     master.write("_modules/careful.py", SYNC_WITHOUT_DELETING)
     master.write("_modules/z.py", says("old"))
     module = master.deploy("_modules/Renamed.py", says("old"))
@@ -107,15 +108,10 @@ def test_a_read_only_module_undoes_a_rename_and_leaves_nothing(resync, master, m
     module.unlink()
     for name in ("renamed", "z"):
         master.deploy(f"_modules/{name}.py", says("new"))
-    locked = minion.local(minion.extmods / "modules/z.py")
-    minion.call("careful.chmod", locked, 0o400)
-    try:
+    with held_open(minion, minion.extmods / "modules/z.py", JEALOUS_READER):
         assert "nothing was installed" in minion.fail("careful.sync")
-    finally:
-        minion.call("careful.chmod", locked, 0o600)
     assert modules(minion) == ["Renamed.py", "careful.py", "z.py"]
     assert minion.call("Renamed.says") == "old"
-    assert list(minion.extmods.glob(".sync-*")) == []
 
 
 def test_a_grain_a_virtual_and_a_top_file_may_use_com(resync, master, minion):

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 import shutil
+import stat
 import sys
 from unittest import mock
 
@@ -164,3 +165,22 @@ def test_a_grains_cache_that_is_open_stops_no_sync(tmp_path, caplog):
 def test_of_files_or_folders_that_differ_only_in_case_the_last_wins(paths, losers):
     assert twins(paths.split(), str.lower) == losers
     assert twins(paths.split(), str) == {}
+
+
+def test_a_read_only_copy_does_not_keep_the_workspace(live, plan, monkeypatch):
+    def is_writable(path, mode=os.W_OK, dir_fd=None):
+        return bool(os.stat(path, dir_fd=dir_fd).st_mode & stat.S_IWUSR)
+
+    def unlink(path, dir_fd=None, real=os.unlink):
+        if not is_writable(path, dir_fd=dir_fd):
+            raise PermissionError(13, "Access is denied", path)
+        real(path, dir_fd=dir_fd)
+
+    live.chmod(0o400)
+    workspace, _ = plan({})
+    workspace.build_tree({}, [])
+    monkeypatch.setattr(os, "unlink", unlink)
+    monkeypatch.setattr(os, "access", is_writable)
+    monkeypatch.setattr("salt.utils.platform.is_windows", lambda: True)
+    workspace.close()
+    assert not list(live.parent.parent.glob(".*"))
