@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     __salt__: NamedLoaderContext
     __context__: NamedLoaderContext
 
-__version__ = "2.1.0"
+__version__ = "2.1.1"
 
 _log = logging.getLogger(__name__)
 

@@ -632,7 +632,7 @@ def test_a_site_on_an_earlier_release_is_upgraded_in_one_run(release):
         result = rollout(master, "*").value()
         assert result["live"][minion.id]["pillar"] == ["key"]
         assert result["warning"] is None
-        assert minion.call("saltutil.hook_status")["hook"]["release"] == "2.1.0"
+        assert minion.call("saltutil.hook_status")["hook"]["release"] == "2.1.1"
 
 
 @pytest.mark.one_line(3007)

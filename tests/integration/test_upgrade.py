@@ -40,7 +40,7 @@ def test_upgrade_and_roll_back(master, own, earlier, whitelist):
     minion = own.minion(master, extmod_whitelist={"modules": listed} if whitelist else {})
     pid = minion.daemon().pid
     live(earlier)
-    for files, release in ((current, "2.1.0"), (old, earlier)):
+    for files, release in ((current, "2.1.1"), (old, earlier)):
         serve(files)
         minion.call("saltutil.sync_all", wait=True)
         live(release)
