@@ -27,7 +27,7 @@ def grains(): return {"colour": %s}
 """
 
 
-@pytest.mark.one_line(3007)
+@pytest.mark.one_line(3006)
 def test_a_new_module_arrives_past_the_masters_list_cache(resync, master, minion):
     master.clear_list_cache()
     minion.call("saltutil.sync_all", wait=True)

@@ -191,7 +191,7 @@ def test_a_slow_minion_holds_one_place_and_ctrl_c_says_where_it_stood(site, tmp_
     until(lambda: not site.minions[0].call("saltutil.running"), "the job to end")
 
 
-@pytest.mark.one_line(3007)
+@pytest.mark.one_line(3006)
 def test_silent_minions_are_named_and_hold_up_nobody(site, tmp_path):
     stalled, healthy = site.minions
     with contextlib.ExitStack() as stack:

@@ -41,10 +41,15 @@ HERE = pathlib.Path(__file__).parent
 REPO = HERE.parent.parent
 SALT_LINE = salt.version.__saltstack_version__.major
 
-_CORE_GRAINS = {"core", "extra", "minion_process", "opts", "resources"}
-UNUSED_GRAINS = sorted(
-    {path.stem for path in pathlib.Path(salt.__file__).parent.glob("grains/[!_]*.py")}
-    - _CORE_GRAINS
+
+def _all_but(kind, *used):
+    names = {path.stem for path in pathlib.Path(salt.__file__).parent.glob(f"{kind}/[!_]*.py")}
+    return sorted(names.difference(used))
+
+
+UNUSED_GRAINS = _all_but("grains", "core", "extra", "minion_process", "opts", "resources")
+UNUSED_RUNNERS = _all_but(
+    "runners", "fileserver", "git_pillar", "jobs", "saltutil", "state", "test"
 )
 
 # What is taken from salt-factories' configuration: where things are, and a log format that names
@@ -311,6 +316,7 @@ class Master(Daemon):
             "open_mode": True,  # nobody is there to accept keys
             "worker_threads": 2 if lab.lean else 3,  # each costs processor time to start
             "grains_cache": lab.lean,  # or each worker reads the master's own grains many times
+            "disable_runners": UNUSED_RUNNERS if lab.lean else [],  # each salt-run imports them all
             "log_level_logfile": "warning",
             **{key: free_port() for key in self._PORTS},
             **config,
