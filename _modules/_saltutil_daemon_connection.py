@@ -25,7 +25,8 @@ from ._saltutil_core_report import is_broken_as_before, render_errors, schedule_
 from ._saltutil_daemon_queue import Queue, Run
 from ._saltutil_salt_contract import BrokenAssumption
 from ._saltutil_salt_grains import Manner, Reading, Settling, read_grains
-from ._saltutil_salt_minion import Resources, gen, record
+from ._saltutil_salt_minion import gen, record
+from ._saltutil_salt_resources import Resources
 
 log = logging.getLogger(__name__)
 
@@ -232,7 +233,7 @@ class Connection:
 
         def module_refresh(*args: object, **kwargs: object) -> None:
             named = private.named_arguments(self._stock["module_refresh"], args, kwargs)
-            if fetched:  # On 3006, a proxy reloads a second time, with its new pillar.
+            if fetched:  # On some releases, a proxy reloads a second time, with its new pillar.
                 self.reload_modules(flags, **named)
             elif not staged:
                 self._go_live(read, **named)

@@ -187,24 +187,24 @@ class Job:
         own_process = not self.caller.in_daemon or self._opts.get("multiprocessing", True)
         changes = []
         for index, scope in enumerate(self._scopes):
-            fresh = _share(data, index, scope.roster_grains())
+            fresh = _share(self._opts, data, index, scope.roster_grains())
             if report:
                 held = {kind: scope.opts.get(kind) for kind in fresh}
                 changes.append(changed_keys(snapshot(held), snapshot(fresh)))
             scope.switch(fresh, own_process)
         # The rest of this call goes by the innermost scope.
         roster_grains = self._scopes[0].roster_grains() if self.continues else {}
-        self._opts.update(_share(data, 0, roster_grains))
+        self._opts.update(_share(self._opts, data, 0, roster_grains))
         return changes
 
 
 def _share(
-    data: Compiled | None, index: int, roster_grains: Grains
+    opts: Opts, data: Compiled | None, index: int, roster_grains: Grains
 ) -> dict[str, Mapping[str, object]]:
     """Return the ``grains`` and the ``pillar`` of one scope, as far as they were fetched."""
     if data is None:
         return {}
     share: dict[str, Mapping[str, object]] = {"grains": {**data.grains, **roster_grains}}
     if data.pillars:
-        share["pillar"] = as_secret(data.pillars[index])
+        share["pillar"] = as_secret(opts, data.pillars[index])
     return share

@@ -236,6 +236,7 @@ def _dunders(opts: Opts, proxy: LazyLoader | None, base: str) -> dict[str, Any]:
     states = salt.loader.states(opts, functions, utils, serializers, loaded_base_name=base)
     return {
         "__salt__": functions,
+        "__wire_salt__": functions,
         "__utils__": utils,
         "__serializers__": serializers,
         "__states__": states,
@@ -272,7 +273,9 @@ def _load(loader: LazyLoader, module: str, raised: list[Exception], pillar: obje
 
 def _whitelist_fault(loader: LazyLoader, names: set[str]) -> str | None:
     option = _WHITELISTS.get(loader.tag, "")
-    allowed = loader.opts.get(option)
+    # After 3008.6 an entry may name one function, and then its module loads.
+    modules_in = getattr(salt.loader.lazy, "_parse_whitelist", set)
+    allowed = modules_in(loader.opts.get(option) or ())
     if names and allowed and names.isdisjoint(allowed):
         return f"{option} leaves it out"
     return None

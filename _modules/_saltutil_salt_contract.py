@@ -71,12 +71,24 @@ _USES = {
 # The same for resources, where the installed Salt has them.
 _RESOURCES_USE = {
     "salt.modules.saltutil:refresh_resources": "__salt__ event.fire resource_refresh",
-    "salt.minion:Minion.pillar_refresh": "_discover_resources _register_resources_with_master",
+    "salt.minion:Minion.pillar_refresh": "_register_resources_with_master",
     "salt.minion:Minion.gen_modules": "resource_funcs resource_loaders",
-    "salt.minion:Minion._discover_resources": "salt loader resource",
     "salt.minion:Minion._collect_resource_grains": "resource_funcs",
+}
+# Up to 3008.6 they are discovered first, and then registered in one request.
+_RESOURCES_AT_ONCE_USE = {
+    "salt.minion:Minion.pillar_refresh": "_discover_resources",
+    "salt.minion:Minion._discover_resources": "salt loader resource",
     "salt.minion:Minion._register_resources_with_master": "_collect_resource_grains "
     "_send_req_async_main",
+}
+# Later they are discovered while they are registered, in chunks.
+_RESOURCES_IN_CHUNKS_USE = {
+    "salt.utils.resources:enabled_resource_types": "opts",
+    "salt.minion:Minion._iter_resource_ids": "resource_funcs raise_on_error",
+    "salt.minion:Minion._register_resources_with_master": "_iter_resource_ids raise_on_error "
+    "_send_register_chunk tok",
+    "salt.minion:Minion._send_register_chunk": "_collect_resource_grains _send_req_async_main",
 }
 # The same for the runner, which checks these on the master before it does anything.
 _RUNNER_USES = {
@@ -87,6 +99,7 @@ _RUNNER_USES = {
     "salt.client:LocalClient.pub": "jid minions",
     "salt.minion:SyndicManager._forward_events": "pretag syndic",
     "salt.utils.minions:CkMinions.check_minions": "minions missing",
+    "salt.utils.minions:CkMinions._pki_minions": "",
     "salt.utils.minions:nodegroup_comp": "first_call",
     # It fetches each git remote by itself, and waits for the locks of the file lists.
     "salt.utils.gitfs:GitProvider.fetch": "gen_lock update _fetch",
@@ -123,6 +136,10 @@ def confirm(assumption: str, holds: object) -> None:
         )
 
 
+def discovers_resources_first() -> bool:
+    return hasattr(salt.minion.Minion, "_discover_resources")
+
+
 @functools.cache
 def problems(on_master: bool = False) -> tuple[str, ...]:
     """Name each assumption in the tables that the installed Salt breaks."""
@@ -131,6 +148,10 @@ def problems(on_master: bool = False) -> tuple[str, ...]:
     uses = list(_USES.items())
     if has_resources:
         uses += _RESOURCES_USE.items()
+        if discovers_resources_first():
+            uses += _RESOURCES_AT_ONCE_USE.items()
+        else:
+            uses += _RESOURCES_IN_CHUNKS_USE.items()
     if on_master:
         uses += _RUNNER_USES.items()
     for target, names in uses:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import importlib.util
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -128,11 +129,21 @@ def linked_loaders(roots: Iterable[object]) -> Iterator[LazyLoader]:
     seen = set()
     pending = list(roots)
     while pending:
-        loader = pending.pop()
+        loader = _behind_weak_proxy(pending.pop())
         if isinstance(loader, LazyLoader) and loader.tag != "proxy" and id(loader) not in seen:
             seen.add(id(loader))
             pending.extend(loader.pack.values())
             yield loader
+
+
+def _behind_weak_proxy(value: Any) -> object:
+    """After 3008.6 ``__wire_salt__`` is a weak proxy, whose loader may have been collected."""
+    if type(value) not in weakref.ProxyTypes:
+        return value
+    try:
+        return value.__repr__.__self__
+    except ReferenceError:
+        return None
 
 
 def rebind(loader: LazyLoader, data: Mapping[str, object]) -> None:

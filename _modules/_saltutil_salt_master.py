@@ -107,13 +107,15 @@ def compile_views(opts: Opts, grains: Grains, views: list[View], clean_cache: bo
     return Compiled(grains, pillars, last)
 
 
-def as_secret(pillar: Pillar) -> Pillar:
-    """Have 3008 mask a pillar that came from a child process, as it masks one from the master."""
+def as_secret(opts: Opts, pillar: Pillar) -> Pillar:
+    """Have 3008 guard a pillar that came from a child process, as it guards one from the master."""
+    register = getattr(salt.pillar.RemotePillar, "_register_pillar", None)
     secret = sys.modules.get("salt.utils.secret")
-    if secret is None:
-        return pillar
-    hidden: Pillar = secret.hide(pillar)
-    return hidden
+    if register is not None:  # After 3008.6 its values are kept out of the log.
+        register(types.SimpleNamespace(opts=opts), pillar)
+    elif secret is not None:  # Until then it prints as asterisks.
+        pillar = secret.hide(pillar)
+    return pillar
 
 
 def _compile(opts: Opts, clean_cache: bool, override: Pillar | None = None) -> Pillar:

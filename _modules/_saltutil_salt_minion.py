@@ -17,18 +17,14 @@ import salt.utils.event
 from salt.loader.lazy import LazyLoader
 from salt.minion import Minion, MinionManager
 
-from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_contract as contract
-from ._saltutil_core_protocol import EventData, Grains, Opts, Outcome, Pillar
-from ._saltutil_salt_code import code_stamp, describe
+from ._saltutil_core_protocol import EventData, Grains, Opts, Pillar
 from ._saltutil_salt_loader import (
     Overlay,
     copy_opts,
     linked_loaders,
     rebind,
     shrink_opts,
-    watched,
-    with_globals,
 )
 
 # 3006 runs on its own copy of tornado, although the real one may be installed beside it.
@@ -122,7 +118,7 @@ async def run_pillar_refresh(
 
     overlay = Overlay(minion, **replaced, pillar_schedule_refresh=pillar_schedule_refresh)
     if not hasattr(minion, "tok"):
-        # A sub-proxy has no token. On 3008, registering would abort its refresh halfway.
+        # A sub-proxy has no token. Up to 3008.6, registering would abort its refresh halfway.
         vars(overlay)["_register_resources_with_master"] = lambda: gen.sleep(0)
     staged = None
     if staged_grains is not None:
@@ -201,96 +197,3 @@ def _packed(tag: str, data: EventData) -> bytes:
     """Serialise an event the way that ``Minion.handle_event`` receives it."""
     body: bytes = salt.payload.dumps(data, use_bin_type=True)
     return f"{tag}{salt.utils.event.TAGEND}".encode() + body
-
-
-class Resources:
-    """One refresh of a connection's resources, which came with 3008.
-
-    Salt only logs a source that breaks. Here it is a failure, and the old resources stay.
-    """
-
-    def __init__(self, minion: Minion) -> None:
-        self._minion = minion
-        self._faults: list[str] = []
-        self._registered = False
-
-    def methods(self) -> Methods:
-        """Return stand-ins for the two methods that Salt's pillar refresh calls."""
-        return {
-            "_discover_resources": self._discover,
-            "_register_resources_with_master": self._register,
-        }
-
-    async def refresh(self) -> None:
-        self._minion.opts["resources"] = self._discover()
-        await self._register()
-
-    def outcome(self) -> Outcome:
-        if self._faults:
-            cause = "the resources could not be read: " + "; ".join(sorted(set(self._faults)))
-            return Outcome(protocol.FAILED, cause)
-        if not self._registered:
-            return Outcome(protocol.UNREACHABLE, "the resources could not be registered with it")
-        return Outcome(protocol.FRESH)
-
-    @property
-    def in_use(self) -> bool:
-        """Tell whether the minion has resources, or should have."""
-        return bool(self._faults or self._minion.opts.get("resources"))
-
-    def _watch(self, function: Callable[..., object], result: object) -> None:
-        name = getattr(function, "__name__", "")
-        if isinstance(result, Exception) and name in ("discover", "grains"):
-            kind = function.__module__.rpartition(".")[2]
-            self._faults.append(f"{kind}.{name} raised {type(result).__name__}; see the minion log")
-
-    def _discover(self) -> Mapping[str, list[str]]:
-        minion = self._minion
-        loaders: list[LazyLoader] = []
-
-        def resource(*args: object, **kwargs: object) -> LazyLoader:
-            loaders.append(watched(salt.loader.resource(*args, **kwargs), self._watch))
-            return loaders[-1]
-
-        own_salt = Overlay(salt, loader=Overlay(salt.loader, resource=resource))
-        discover = with_globals(type(minion)._discover_resources, salt=own_salt)
-        found: Mapping[str, list[str]] = discover(minion)
-        held: Mapping[str, list[str]] = minion.opts.get("resources") or {}
-        for kind in held:
-            error = loaders[0].missing_modules.get(kind)
-            if isinstance(error, BaseException):
-                cause = describe(error, minion.opts.get("pillar"))
-                self._faults.append(f"the module {kind} {cause}")
-        if self._faults:
-            return held
-        return found
-
-    async def _register(self) -> None:
-        minion = self._minion
-        if self._faults:
-            return
-        kinds = minion.opts.get("resources")
-        if kinds:
-            # No refresh of Salt's builds the resources' loaders again, so they keep old code.
-            code = f"{sorted(kinds)} {code_stamp(minion.opts['extension_modules'])}"
-            if record(minion).get("resource_code") != code:
-                minion.gen_modules()
-                record(minion)["resource_code"] = code
-
-        def collect() -> object:
-            functions = watched(minion.resource_funcs, self._watch)
-            grains = type(minion)._collect_resource_grains(
-                Overlay(minion, resource_funcs=functions)
-            )
-            if self._faults:
-                return getattr(minion, "_resource_grains_cache", {})
-            return grains
-
-        async def send(*args: object, **kwargs: object) -> None:
-            if not self._faults:
-                await minion._send_req_async_main(*args, **kwargs)
-                self._registered = True
-
-        await type(minion)._register_resources_with_master(
-            Overlay(minion, _collect_resource_grains=collect, _send_req_async_main=send)
-        )

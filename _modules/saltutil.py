@@ -62,14 +62,14 @@ _HELPERS = {
     "core": "deadline expect protocol report",
     "daemon": "connection hook queue",
     "job": "call link stock update",
-    "salt": "bus code contract grains loader master minion stack",
+    "salt": "bus code contract grains loader master minion resources stack",
     "sync": "candidate engine install master rules source",
 }
 # The state engine's reloads, a highstate's sync, and the one for sync_mods.
 _HOUSEKEEPING = (
-    ("salt.state", "module_refresh"),
-    ("salt.state", "load_dynamic"),
-    ("salt.loaded.int.module.state", "sls"),
+    "salt.state.module_refresh",
+    "salt.state.load_dynamic",
+    ".int.module.state.sls",  # A daemon's loader puts its master's name before this.
 )
 _NEW_DOC = """
 
@@ -471,8 +471,8 @@ def _daemon_loop() -> MinionManager | None:
 def _called_by_salt_itself() -> bool:
     """Tell whether waiting by default would slow Salt's own housekeeping, or recurse into it."""
     callers = [(module, frame.f_code.co_name) for module, frame in _callers()]
-    beyond_the_loader = [each for each in callers if not each[0].startswith("salt.loader.")]
-    if beyond_the_loader and beyond_the_loader[0] in _HOUSEKEEPING:
+    beyond_the_loader = [each for each in callers if each[0] != "salt.loader.lazy"]
+    if beyond_the_loader and ".".join(beyond_the_loader[0]).endswith(_HOUSEKEEPING):
         return True
     for module, function in callers:
         if module == "salt.pillar":

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 import subprocess
+import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -163,7 +164,7 @@ class _PillarRemote(Remote):
         if branch == "__env__":
             branch = provider.base if environment == "base" else environment
             branch = getattr(provider, "all_saltenvs", branch)
-        return self._look_up(branch, _PREFIXES)
+        return self._look_up(branch, [*_PREFIXES, "sha"])
 
 
 class _Git:
@@ -214,12 +215,8 @@ class _Pygit2:
 
 
 def _fetch_gitfs(opts: dict[str, Any], lock_seconds: int) -> list[Remote]:
-    gitfs = salt.utils.gitfs.GitFS(
-        opts,
-        opts["gitfs_remotes"],
-        per_remote_overrides=salt.fileserver.gitfs.PER_REMOTE_OVERRIDES,
-        per_remote_only=salt.fileserver.gitfs.PER_REMOTE_ONLY,
-    )
+    allowed = _allowed_settings(salt.fileserver.gitfs)
+    gitfs = salt.utils.gitfs.GitFS(opts, opts["gitfs_remotes"], **allowed)
     changed = False
     try:
         for provider in gitfs.remotes:
@@ -244,11 +241,15 @@ def _pillar_providers(
     pillar = salt.utils.gitfs.GitPillar(
         {**opts, "pillarenv": pillarenv, "saltenv": None},
         config,
-        per_remote_overrides=salt.pillar.git_pillar.PER_REMOTE_OVERRIDES,
-        per_remote_only=salt.pillar.git_pillar.PER_REMOTE_ONLY,
-        global_only=salt.pillar.git_pillar.GLOBAL_ONLY,
+        **_allowed_settings(salt.pillar.git_pillar),
     )
     return list(pillar.remotes)
+
+
+def _allowed_settings(backend: types.ModuleType) -> dict[str, object]:
+    """Say what a remote's config may hold. After 3008.6, Salt's classes know that themselves."""
+    names = ("PER_REMOTE_OVERRIDES", "PER_REMOTE_ONLY", "GLOBAL_ONLY")
+    return {name.lower(): getattr(backend, name) for name in names if hasattr(backend, name)}
 
 
 def _other_clones(opts: dict[str, Any], config: object, provider: Provider) -> Iterator[Provider]:

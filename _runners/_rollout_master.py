@@ -74,7 +74,8 @@ class Master:
         self._sync = self._engine.MasterSync(self._local_opts, _forms(stock_functions))
         self._remotes: list[git.Remote] = []
         self._pillar_cache: _PillarCache
-        self._keys = set(_guess(opts, ".*", "pcre")["minions"])
+        # Not by a target that matches everything: after 3008.6 that names the resources too.
+        self._keys = set(salt.utils.minions.CkMinions(opts)._pki_minions())
 
     def roll_call(self) -> RollCall:
         """Choose the job that finds the minions of the target, and say which should answer."""
@@ -321,8 +322,9 @@ class _PillarCache:
         self._entries = collections.defaultdict(list)
         if opts["pillar_cache"] and self._has_drivers:
             self._cache = salt.cache.factory(opts, driver=opts["pillar.cache_driver"])
+            self._bank = _pillar_bank()
             # Listed once: an entry that is made from now on has the new pillar.
-            for entry in self._cache.list("pillar"):
+            for entry in self._cache.list(self._bank):
                 # The key is the minion's id, and after a colon the pillarenv if there is one.
                 minion = entry if entry in minions else entry.rpartition(":")[0]
                 self._entries[minion].append(entry)
@@ -333,9 +335,17 @@ class _PillarCache:
             return
         if self._has_drivers:
             for entry in self._entries.pop(minion, ()):
-                self._cache.flush("pillar", entry)
+                self._cache.flush(self._bank, entry)
         else:
             salt.pillar.PillarCache(self._opts, {}, minion, None).clear_pillar()
+
+
+def _pillar_bank() -> str:
+    """Name the cache bank of compiled pillars, by seeing which one Salt flushes. It has changed."""
+    banks: list[str] = []
+    cache = types.SimpleNamespace(flush=lambda bank, key: banks.append(bank))
+    salt.pillar.PillarCache.clear_pillar(types.SimpleNamespace(cache=cache, pillar_key=""))
+    return banks[0]
 
 
 def _clear_file_lists(opts: dict[str, Any], server: Any) -> None:

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.lab import REPO
+from tests.lab import REPO, SALT_RELEASE
 from tests.lab.daemons import write
 from tests.lab.routes import needs_git, repository_url
 
@@ -103,6 +103,7 @@ def test_a_highstate_deletes_nothing_by_half_a_top_file(faulty, fault, tmp_path)
     assert not synced.exists()
 
 
+@pytest.mark.skipif(SALT_RELEASE >= (3008, 7), reason="stock 3008.7 crashes as it starts")
 def test_masterless_gitfs(route, remote, own):
     minion = route.local_minion(
         route.master(),

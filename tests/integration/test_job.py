@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lab import SALT_LINE
+from tests.lab import SALT_LINE, SALT_RELEASE
 from tests.lab.manual import example
 from tests.lab.states import by_id, edit, returned, run
 
@@ -16,14 +16,16 @@ OLD_STYLE = {"module.run": [{"name": "saltutil.refresh_pillar"}, {"wait": True}]
     ids=["new-style", "old-style"],
 )
 def test_every_reader_in_a_state_run(master, minion, tmp_path, refresh):
-    master.pillar(release="one", dropped="yes")
+    master.pillar(release="one", dropped="yes", nested={"a": "b"})
     master.deploy("release.j2", "{{ pillar.release }} {{ salt['pillar.get']('release') }}")
     is_two = [{"fun": "match.pillar", "tgt": "release:two"}]
     template = [{"name": str(tmp_path / "template")}, {"source": "salt://release.j2"}]
     slot = "__slot__:salt:probe.pillar(release)"
     states = {
-        "edit": edit(master.path("app.sls", tree="pillar"), "release: two"),
+        "shown before": run("probe.shown", "nested"),
+        "edit": edit(master.path("app.sls", tree="pillar"), "{release: two, nested: {a: b}}"),
         "refresh": refresh,
+        "shown": run("probe.shown", "nested"),
         "function": run("probe.seen", "release"),
         "dropped": run("probe.seen", "dropped"),
         "masked": run("pillar.get", "release"),
@@ -39,7 +41,8 @@ def test_every_reader_in_a_state_run(master, minion, tmp_path, refresh):
     result = by_id(minion.call("state.apply", "run"))
     assert returned(result["function"]) == dict(pillar="two", opts="two", raw="two", grain=None)
     assert set(returned(result["dropped"]).values()) == {None}
-    assert (returned(result["masked"]) == "two") == (SALT_LINE < 3008)
+    assert (returned(result["masked"]) != "two") == ((3008, 0) <= SALT_RELEASE <= (3008, 6))
+    assert returned(result["shown"]) == returned(result["shown before"])
     written = {path.name: path.read_text().strip() for path in tmp_path.iterdir()}
     assert written == {"c": "two", "template": "two two", "slot": "two"}
     assert result["onlyif"]["changes"]

@@ -10,11 +10,11 @@ import pytest
 import salt.utils.event
 import yaml
 
-from tests.lab import REPO, SALT_LINE, Lab, own_files, until
+from tests.lab import REPO, SALT_LINE, SALT_RELEASE, Lab, own_files, until
 from tests.lab.daemons import write
 from tests.lab.fleet import Fleet, rollout, runner_files
 from tests.lab.manual import example
-from tests.lab.routes import files_of, needs_git, run
+from tests.lab.routes import files_of, needs_a_salt_that_2_0_fits, needs_git, run
 from tests.lab.syndic import Syndic
 
 SECRET = "s3cr3t-value"
@@ -612,7 +612,7 @@ def test_the_masters_modules_get_a_minions_care():
     "release",
     [
         pytest.param("1.0.0", marks=pytest.mark.one_line(3007)),
-        pytest.param("2.0.0", marks=pytest.mark.one_line(3008)),
+        pytest.param("2.0.0", marks=[pytest.mark.one_line(3006), needs_a_salt_that_2_0_fits]),
     ],
 )
 def test_a_site_on_an_earlier_release_is_upgraded_in_one_run(release):
@@ -633,6 +633,25 @@ def test_a_site_on_an_earlier_release_is_upgraded_in_one_run(release):
         assert result["live"][minion.id]["pillar"] == ["key"]
         assert result["warning"] is None
         assert minion.call("saltutil.hook_status")["hook"]["release"] == "2.1.1"
+
+
+@pytest.mark.skipif(SALT_RELEASE < (3008, 7), reason="2.1.0 fits this Salt")
+def test_a_release_that_salt_has_outgrown_is_replaced_by_plain_syncs():
+    with Lab() as lab:
+        master = lab.master(relay=False)
+        for name, text in files_of("2.1.0", ["_modules/", "_states/", "_runners/"]).items():
+            master.write(name, text)
+        minion = lab.minion(master.start(), **{"saltutil.wait": True}).start()
+        minion.call("saltutil.sync_all")
+        master.command("salt_run", "saltutil.sync_all").value()
+        assert "2.1.0 does not fit this Salt" in minion.fail("saltutil.refresh_pillar", wait=True)
+
+        master.serve([*own_files(), *runner_files()])
+        master.command("salt_run", "saltutil.sync_all").value()
+        minion.call("saltutil.sync_all", wait=False)
+        master.pillar(key="new")
+        assert list(rollout(master, "*").value()["live"]) == [minion.id]
+        assert minion.call("pillar.raw", "key") == "new"
 
 
 @pytest.mark.one_line(3007)

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.lab import REPO, SALT_LINE, until, written
+from tests.lab import REPO, SALT_LINE, SALT_RELEASE, until, written
 from tests.lab.daemons import free_port, listening, write
 from tests.lab.routes import PIP_ROUTES, run
 
@@ -36,7 +36,8 @@ def keeps_the_promise(master, target, tmp_path):
 @pytest.mark.one_line(3007)
 def test_threads(master, own, tmp_path):
     master.deploy("_modules/tool.py", "def says(): return 1\ndef dropped(): return 1")
-    minion = own.minion(master, multiprocessing=False)
+    # Before 3008, "resources" is an option like any other that a site may make up.
+    minion = own.minion(master, multiprocessing=False, resources={"cpus": 2})
     assert minion.call("tool.dropped") == 1
     master.write("_modules/tool.py", "def says(): return 2")
     keeps_the_promise(master, minion, tmp_path)
@@ -103,6 +104,24 @@ def test_whitelist_modules(master, own):
     details = minion.call("saltutil.sync_all", wait=True, details=True)
     assert details["not_loaded"] == {"modules.unlisted": "whitelist_modules leaves it out"}
     assert minion.call("probe.pillar", "value") == "allowed"
+
+
+@pytest.mark.skipif(SALT_RELEASE < (3008, 7), reason="both settings came with 3008.7")
+def test_whitelisted_functions_and_a_redacted_log(master, own):
+    allowed = ["saltutil", "test", "probe", "config", "tool.tell"]
+    minion = own.minion(master, whitelist_modules=allowed, pillar_mask_output=True)
+    tool = """
+        import logging
+        def tell():
+            __salt__["saltutil.refresh_pillar"](wait=True)
+            logging.getLogger(__name__).error("It is %s.", __pillar__["value"])
+        """
+    master.deploy("_modules/tool.py", tool)
+    minion.call("saltutil.sync_all", expect="modules.tool")
+    master.pillar(value="s3cr3t-value")
+    minion.call("tool.tell")
+    until(lambda: "It is " in minion.log())
+    assert "s3cr3t-value" not in minion.log()
 
 
 @pytest.mark.one_line(3007)
@@ -250,10 +269,17 @@ def started_proxy(lab, route, name, master, **config):
     return proxy.start()
 
 
-@pytest.mark.one_line(3006)
+@pytest.mark.one_line(3008)
 def test_proxy_minion(lab, route, master, own, tmp_path):
     proxy = started_proxy(lab, route, "device", master, proxy={"proxytype": "dummy"})
     keeps_the_promise(master, proxy, tmp_path)
+
+    # Its jobs run on the daemon's own modules. The sync for sync_mods must not wait there either.
+    master.deploy("run.sls", {"nothing": {"test.nop": []}})
+    with proxy.tap() as bus:
+        proxy.call("state.apply", "run", sync_mods="all")
+        until(lambda: b"pillar_refresh" in bus)
+    assert b"saltutil_wait/request" not in bus
 
 
 @pytest.mark.one_line(3007)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.lab import REPO, own_files
-from tests.lab.routes import files_of
+from tests.lab.routes import files_of, needs_a_salt_that_2_0_fits
 
 
 @pytest.mark.file_roots
@@ -12,7 +12,9 @@ from tests.lab.routes import files_of
     [
         pytest.param("1.0.0", False, marks=pytest.mark.one_line(3008)),
         pytest.param("1.0.0", True, marks=pytest.mark.one_line(3007)),
-        pytest.param("2.0.0", False, marks=pytest.mark.one_line(3006)),
+        pytest.param(
+            "2.0.0", False, marks=[pytest.mark.one_line(3006), needs_a_salt_that_2_0_fits]
+        ),
     ],
 )
 def test_upgrade_and_roll_back(master, own, earlier, whitelist):

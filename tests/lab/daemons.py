@@ -40,6 +40,7 @@ from .wine import windows_path
 HERE = pathlib.Path(__file__).parent
 REPO = HERE.parent.parent
 SALT_LINE = salt.version.__saltstack_version__.major
+SALT_RELEASE = (SALT_LINE, salt.version.__saltstack_version__.minor)
 
 
 def _all_but(kind, *used):

@@ -11,6 +11,11 @@ def pillar(key):
     return __pillar__.get(key)
 
 
+def shown(key):
+    """Print a value, which some releases mask."""
+    return repr(__pillar__[key])
+
+
 def grain(key):
     return __grains__.get(key)
 

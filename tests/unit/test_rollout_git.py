@@ -8,6 +8,7 @@ import salt.utils.gitfs
 
 from _runners import _rollout_git as git
 from _runners._rollout_plan import Use
+from tests.lab import SALT_RELEASE
 from tests.lab.daemons import write
 from tests.lab.routes import commit, needs_git, run
 
@@ -80,6 +81,17 @@ def test_an_env_remote_serves_each_minion_its_own_branch(opts, tmp_path):
     remotes = git.fetch_all(opts, 5)
     assert git.serves(remotes, on_dev, [Use(("base",), pillarenv="dev")])
     assert not git.serves(remotes, on_dev, [BASE])
+
+
+@pytest.mark.skipif(SALT_RELEASE < (3008, 7), reason="until then git_pillar takes no commit")
+def test_a_pillar_remote_that_is_pinned_to_a_commit(opts, tmp_path):
+    pillar = Repository(tmp_path / "pillar")
+    newest = pillar.push("main")
+    remote = {f"{pillar.first} {pillar.url}": [{"env": "base"}, {"fallback": "main"}]}
+    opts.update(ext_pillar=[{"git": [remote]}])
+    remotes = git.fetch_all(opts, 5)
+    assert git.serves(remotes, pillar.first, [BASE])
+    assert not git.serves(remotes, newest, [BASE])
 
 
 @pytest.mark.parametrize("login", ["ann:s3cr3t@", "s3cr3t@", "ann:s3/cr@3t@"])
