@@ -72,8 +72,11 @@ _USES = {
 _RESOURCES_USE = {
     "salt.modules.saltutil:refresh_resources": "__salt__ event.fire resource_refresh",
     "salt.minion:Minion.pillar_refresh": "_register_resources_with_master",
-    "salt.minion:Minion.gen_modules": "resource_funcs resource_loaders",
+    "salt.minion:Minion.gen_modules": "salt loader resource resource_funcs resource_loaders",
     "salt.minion:Minion._collect_resource_grains": "resource_funcs",
+    "salt.minion:Minion._register_resources_with_master": "tok _resource_grains_cache",
+    "salt.minion:Minion._send_req_async_main": "load timeout",
+    "salt.minion:Minion._return_retry_timer": "",
 }
 # Up to 3008.6 they are discovered first, and then registered in one request.
 _RESOURCES_AT_ONCE_USE = {
@@ -85,10 +88,10 @@ _RESOURCES_AT_ONCE_USE = {
 # Later they are discovered while they are registered, in chunks.
 _RESOURCES_IN_CHUNKS_USE = {
     "salt.utils.resources:enabled_resource_types": "opts",
-    "salt.minion:Minion._iter_resource_ids": "resource_funcs raise_on_error",
-    "salt.minion:Minion._register_resources_with_master": "_iter_resource_ids raise_on_error "
-    "_send_register_chunk tok",
-    "salt.minion:Minion._send_register_chunk": "_collect_resource_grains _send_req_async_main",
+    "salt.minion:Minion._iter_resource_ids": "resource_funcs",
+    "salt.minion:Minion._register_resources_with_master": "_iter_resource_ids _send_register_chunk",
+    "salt.minion:Minion._send_register_chunk": "_collect_resource_grains _send_req_async_main "
+    "final chunk_rtype chunk_final",
 }
 # The same for the runner, which checks these on the master before it does anything.
 _RUNNER_USES = {

@@ -51,7 +51,6 @@ class Record(TypedDict, total=False):
     flags: list[str]
     last_refresh: dict[str, str | None]
     kept: dict[str, dict[str, str]]
-    resource_code: str
 
 
 def record(minion: Minion) -> Record:

@@ -1,15 +1,19 @@
 """Refresh a connection's resources, which came with 3008, and find out how that went.
 
-Salt only logs a source that breaks. Here it is a failure, and the old resources stay.
+Salt only logs a source that breaks. Here its code runs on a stand-in for the minion, and unless
+all of it works, neither the master nor the daemon gets anything.
 
 Up to 3008.6 Salt discovers the resources first, and keeps them in its options. Later releases keep
-none: they discover them while they register, and send them in chunks.
+none: they discover them while they register, and send each kind in chunks.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import inspect
+import logging
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import salt.loader
 import salt.utils
@@ -18,10 +22,32 @@ from salt.minion import Minion
 
 from . import _saltutil_core_protocol as protocol
 from ._saltutil_core_protocol import Outcome
-from ._saltutil_salt_code import code_stamp, describe
+from ._saltutil_salt_code import describe
 from ._saltutil_salt_contract import discovers_resources_first
 from ._saltutil_salt_loader import Overlay, watched, with_globals
-from ._saltutil_salt_minion import Methods, record
+from ._saltutil_salt_minion import Methods
+
+log = logging.getLogger(__name__)
+
+
+class _StandIn:
+    """Runs a minion's methods, and holds back the attributes they set and the loads they send."""
+
+    def __init__(self, minion: Minion) -> None:
+        self.loads: list[Mapping[str, object]] = []
+        self._minion = minion
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._minion, name)
+        if inspect.ismethod(value):
+            return types.MethodType(value.__func__, self)
+        return value
+
+    def _discover_resources(self) -> object:
+        return self._minion.opts["resources"]  # They have just been discovered.
+
+    async def _send_req_async_main(self, load: Mapping[str, object], timeout: float) -> None:
+        self.loads.append(load)
 
 
 class Resources:
@@ -31,6 +57,7 @@ class Resources:
         self._minion = minion
         self._faults: list[str] = []
         self._kinds: list[str] = []
+        self._loader: LazyLoader  # The last one that Salt has made for this refresh.
         self._registered = False
 
     def methods(self) -> Methods:
@@ -60,12 +87,9 @@ class Resources:
 
     def _discover(self) -> Mapping[str, list[str]]:
         minion = self._minion
-        loader = watched(salt.loader.resource(minion.opts), self._watch)
-        own_salt = Overlay(salt, loader=Overlay(salt.loader, resource=lambda opts: loader))
-        discover = with_globals(type(minion)._discover_resources, salt=own_salt)
-        found: Mapping[str, list[str]] = discover(minion)
+        found: Mapping[str, list[str]] = self._watching(type(minion)._discover_resources)(minion)
         held: Mapping[str, list[str]] = minion.opts.get("resources") or {}
-        self._check_modules(loader, held)
+        self._check_modules(held)
         if self._faults:
             return held
         return found
@@ -76,83 +100,69 @@ class Resources:
             self._kinds = list(minion.opts.get("resources") or ())
         else:
             self._kinds = salt.utils.resources.enabled_resource_types(minion.opts)
-        old_functions = getattr(minion, "resource_funcs", None)
-        if self._kinds and not self._faults:
-            self._load_new_code()
-        if not self._faults:
-            await self._run_salts_registration()
-        if self._faults and old_functions is not None:
-            # The daemon may match each job's target with these, and drops the job if they raise.
-            minion.resource_funcs = old_functions
-            record(minion).pop("resource_code", None)
-
-    def _load_new_code(self) -> None:
-        """No refresh of Salt's builds the resources' loaders again, so they keep old code."""
-        minion = self._minion
-        code = f"{sorted(self._kinds)} {code_stamp(minion.opts['extension_modules'])}"
-        if record(minion).get("resource_code") == code:
+        if self._faults or not hasattr(minion, "tok"):
             return
-        self._check_modules(salt.loader.resource(minion.opts), self._kinds)
-        if not self._faults:
-            minion.gen_modules()
-            record(minion)["resource_code"] = code
 
-    async def _run_salts_registration(self) -> None:
-        minion = self._minion
-        overlay = Overlay(
-            minion,
-            _iter_resource_ids=self._read_ids,
-            _collect_resource_grains=self._read_grains,
-            _send_req_async_main=self._send,
-        )
-        if not discovers_resources_first():
-            send_chunk = functools.partial(type(minion)._send_register_chunk, overlay)
-            vars(overlay)["_send_register_chunk"] = send_chunk
-        # Without a token Salt sends nothing. A request that fails takes this back.
-        self._registered = hasattr(minion, "tok")
-        await type(minion)._register_resources_with_master(overlay)
+        stand_in = _StandIn(minion)
+        if self._kinds:
+            # No refresh of Salt's builds the resources' loaders again: they keep old code and data.
+            self._watching(type(minion).gen_modules)(stand_in)
+            self._check_modules(self._kinds)
+        await stand_in._register_resources_with_master()
+        if self._kinds and not self._faults and not discovers_resources_first():
+            await self._complete_chunks(stand_in)
+        if self._faults:
+            return
 
-    def _check_modules(self, loader: LazyLoader, kinds: Iterable[str]) -> None:
+        try:
+            for load in stand_in.loads:
+                await minion._send_req_async_main(load, timeout=minion._return_retry_timer())
+        except Exception:
+            log.exception("Could not register the resources")
+            return
+        self._registered = True
+        # The daemon matches each job's target by these.
+        minion._resource_grains_cache = stand_in._resource_grains_cache
+        if self._kinds:
+            minion.resource_funcs = self._loader
+            minion.resource_loaders = stand_in.resource_loaders
+
+    async def _complete_chunks(self, stand_in: _StandIn) -> None:
+        """The master keeps a kind's old resources until it gets a final chunk of that kind."""
+        ended = {load["chunk_rtype"] for load in stand_in.loads if load["chunk_final"]}
+        for kind in self._kinds:
+            if kind not in ended and _has_module(self._loader, kind):
+                self._faults.append(f"what {kind}.discover gives is broken; see the minion log")
+        for kind in getattr(self._minion, "resource_loaders", ()):
+            if kind not in ended and _has_module(self._minion.resource_funcs, kind):
+                await stand_in._send_register_chunk(kind, [], 0, final=True)
+
+    def _check_modules(self, kinds: Iterable[str]) -> None:
         """A kind with no module at all is no fault: pillar may use ``resources`` for other data."""
         for kind in kinds:
-            if f"{kind}.discover" in loader:
+            if _has_module(self._loader, kind):
                 continue
-            error = loader.missing_modules.get(kind)
+            error = self._loader.missing_modules.get(kind)
             if isinstance(error, BaseException):
                 cause = describe(error, self._minion.opts.get("pillar"))
                 self._faults.append(f"the module {kind} {cause}")
 
-    def _read_ids(self, kind: str, **kwargs: object) -> Iterator[str]:
-        # Not through a watched loader: discover may be a generator, which raises after its call.
-        try:
-            yield from self._minion._iter_resource_ids(kind, **kwargs)
-        except Exception as exc:
-            if f"{kind}.discover" in self._minion.resource_funcs:
-                self._note(f"{kind}.discover", exc)
-            raise
+    def _watching(self, method: types.FunctionType) -> Callable[..., Any]:
+        """Copy one of Salt's methods, so that the resource loader which it makes is watched."""
 
-    def _read_grains(self, *args: object) -> object:
-        minion = self._minion
-        overlay = Overlay(minion, resource_funcs=watched(minion.resource_funcs, self._watch))
-        grains = type(minion)._collect_resource_grains(overlay, *args)
-        if self._faults:
-            return getattr(minion, "_resource_grains_cache", {})
-        return grains
+        def resource(*args: object, **kwargs: object) -> LazyLoader:
+            self._loader = salt.loader.resource(*args, **kwargs)
+            return watched(self._loader, self._watch)
 
-    async def _send(self, *args: object, **kwargs: object) -> None:
-        if self._faults:
-            return
-        try:
-            await self._minion._send_req_async_main(*args, **kwargs)
-        except Exception:
-            self._registered = False
-            raise
+        own_salt = Overlay(salt, loader=Overlay(salt.loader, resource=resource))
+        return with_globals(method, salt=own_salt)
 
     def _watch(self, function: Callable[..., object], result: object) -> None:
         name = getattr(function, "__name__", "")
-        if isinstance(result, Exception) and name in ("discover", "grains"):
+        if isinstance(result, Exception) and name in ("init", "discover", "grains"):
             kind = function.__module__.rpartition(".")[2]
-            self._note(f"{kind}.{name}", result)
+            self._faults.append(f"{kind}.{name} raised {type(result).__name__}; see the minion log")
 
-    def _note(self, function: str, error: Exception) -> None:
-        self._faults.append(f"{function} raised {type(error).__name__}; see the minion log")
+
+def _has_module(loader: LazyLoader, kind: str) -> bool:
+    return f"{kind}.discover" in loader

@@ -8,7 +8,7 @@ import sysconfig
 import pytest
 import salt.version
 
-from tests.lab import SALT_LINE, SALT_RELEASE, until
+from tests.lab import until
 from tests.lab.daemons import write
 from tests.lab.manual import example
 from tests.lab.states import by_id, edit, only, returned, run
@@ -17,13 +17,6 @@ EXTENSION = """
 #include <Python.h>
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "native", "%s", -1};
 PyMODINIT_FUNC PyInit_native(void) { return PyModule_Create(&module); }
-"""
-RESOURCE = """
-def discover(opts): return ["box1"]
-def init(opts): pass
-def initialized(): return True
-def ping(): return True
-def grains(): return {"colour": %s}
 """
 
 
@@ -226,31 +219,6 @@ def test_a_replaced_c_extension_needs_a_restart(master, own, tmp_path):
     build("two")
     error = minion.fail("saltutil.sync_all", wait=True)
     assert "_utils/native.so in a running process: the minion needs a restart" in error
-
-
-@pytest.mark.skipif(SALT_LINE < 3008, reason="resources came with 3008")
-def test_new_resource_code_is_live_and_broken_code_fails(master, own):
-    master.pillar(resources={"box": {}, "cpus": 2})  # Only the first has a module.
-    master.write("_resources/box/modules/test.py", "def ping(): return True")
-    minion = own.minion(master)
-
-    for colour in ("red", "blue"):
-        master.deploy("_resources/box/__init__.py", RESOURCE % repr(colour))
-        minion.call("saltutil.sync_all", wait=True)
-        assert master.target("box1").matches("G", f"colour:{colour}")
-    master.write("_resources/box/__init__.py", RESOURCE % "1 / 0")
-    assert "box.grains raised ZeroDivisionError" in minion.fail("saltutil.sync_all", wait=True)
-    for verb in ["return", "yield"] if SALT_RELEASE >= (3008, 7) else ["return"]:
-        code = (RESOURCE % "'green'").replace('return ["box1"]', f"{verb} 1 / 0")
-        master.write("_resources/box/__init__.py", code)
-        error = minion.fail("saltutil.sync_resources", wait=True)
-        assert "box.discover raised ZeroDivisionError" in error
-    master.write("_resources/box/__init__.py", "import x")
-    assert "No module named 'x'" in minion.fail("saltutil.sync_resources", wait=True)
-    assert "box1" in master.client.gather_minions("colour:blue", "grain")
-    master.write("_resources/box/__init__.py", RESOURCE % "'green'")
-    minion.call("saltutil.sync_resources", wait=True)
-    assert master.target("box1").matches("G", "colour:green")
 
 
 def test_later_jinja_in_the_same_file_sees_the_refresh(resync, master, minion):

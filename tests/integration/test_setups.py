@@ -113,12 +113,14 @@ def test_whitelisted_functions_and_a_redacted_log(master, own):
     tool = """
         import logging
         def tell():
-            __salt__["saltutil.refresh_pillar"](wait=True)
+            __salt__["saltutil.sync_all"](wait=True)
             logging.getLogger(__name__).error("It is %s.", __pillar__["value"])
         """
     master.deploy("_modules/tool.py", tool)
     minion.call("saltutil.sync_all", expect="modules.tool")
     master.pillar(value="s3cr3t-value")
+    # With new code to try, the job's pillar is compiled in another process.
+    master.deploy("_grains/rack.py", "def rack(): return {'rack': 1}")
     minion.call("tool.tell")
     until(lambda: "It is " in minion.log())
     assert "s3cr3t-value" not in minion.log()
