@@ -127,6 +127,9 @@ def read_grains(opts: Opts, proxy: LazyLoader | None, manner: Manner, pillar: Pi
     if opts.get("grains_cache"):
         cacheable = {"code": [code_stamp(opts["extension_modules"])]}
     grains = watch.read(proxy, force=manner.force or read_note(opts, "cacheable") != cacheable)
+    if not file_faults:  # A file may have broken after that check, and before Salt came to it.
+        main_faults, file_faults = _file_faults(opts)
+        file_faults += main_faults
     gave = {source: sorted(names) for source, names in watch.gave.items()}
     from_pillar = None
     if watch.readers:
@@ -137,7 +140,7 @@ def read_grains(opts: Opts, proxy: LazyLoader | None, manner: Manner, pillar: Pi
     known = read_note(opts, "grains")
     strict = manner.force and not manner.lenient
     faults = harmful(watch.broken, gave, known, lost, strict)
-    if lost:
+    if lost or not manner.lenient:
         faults += [Breakage(_CONFIG, message, True) for message in file_faults]
     if faults:
         if not manner.on_trial:  # Salt may just have cached the incomplete grains.

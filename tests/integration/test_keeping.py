@@ -77,6 +77,24 @@ def test_broken_grains_change_nothing_even_at_the_first_waiting_call(master, own
     assert kept(minion) == {}
 
 
+@pytest.mark.one_line(3008)
+def test_a_grains_file_that_breaks_while_the_grains_are_read(master, own, tmp_path):
+    minion = own.minion(master)
+    static = write(minion.conf / "grains", "colour: teal")
+    broken = tmp_path / "broken"
+    # Salt imports this after our check of the file, and before its own read.
+    swap = f"""
+        import os
+        if os.path.exists({str(broken)!r}):
+            os.replace({str(broken)!r}, {str(static)!r})
+        """
+    master.deploy("_grains/swap.py", swap)
+    minion.call("saltutil.sync_grains", wait=True)
+    write(broken, "colour: [teal")
+    assert "is not valid YAML" in minion.fail("saltutil.refresh_grains", wait=True)
+    assert minion.call("probe.grain", "colour") == "teal"
+
+
 @pytest.mark.one_line(3006)
 def test_a_grains_module_that_stops_importing_has_lost_its_grains(resync, master, minion):
     master.write("_grains/elsewhere.py", "import only_on_other_machines")
