@@ -194,7 +194,11 @@ def test_good_calls_log_no_warning(master, minion):
     minion.call("state.apply", "run")
     warnings = re.findall(r".*\[(?:WARNING|ERROR|CRITICAL).*", log.read_text()[before:])
     # Stock 3007 logs this one for every job, half a minute after the job has returned.
-    assert [line for line in warnings if "failed to return the job information" not in line] == []
+    unexpected = [line for line in warnings if "failed to return the job information" not in line]
+    if unexpected != warnings:
+        # Such a job then closes Salt's own listener, and an event may be on its way to that.
+        unexpected = [line for line in unexpected if "(stream closed)" not in line]
+    assert unexpected == []
 
 
 @pytest.mark.one_line(3008)
