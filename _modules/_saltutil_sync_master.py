@@ -53,6 +53,7 @@ class MasterSync(contextlib.ExitStack):
         super().__init__()
         self.synced: list[str] = []
         self.removed: list[str] = []
+        self.broken: list[str] = []  # The modules that raise as they load, and were let pass.
         self.replaced: list[str] = []  # The paths of the files that had other content before.
         self._opts = opts
         self._forms = list(forms)
@@ -110,6 +111,7 @@ class MasterSync(contextlib.ExitStack):
             question = Question(forms=sync.forms, manner=Manner(lenient=True), grains=grains)
             verdict = Candidate(tree, on_master=True).judge(question)
             _raise_if_any(verdict.faults)
+            self.broken = sorted(name for name, trial in verdict.trials.items() if trial.raises)
             reasons = verdict.not_loaded(["pillar"])
         # Salt compiles without such an ext_pillar and reports no error, so its data would vanish.
         faults = []

@@ -68,6 +68,7 @@ class Master:
         # What prepare finds. If it fails, those that it has got to are still filled in.
         self.revisions: list[dict[str, object]] = []
         self.changes: dict[str, list[str]] = {"synced": [], "removed": []}
+        self.broken: list[str] = []  # Its modules that raise as they load, and cost it nothing.
         self.warnings: list[str] = []
         self.served: Served
         self._settings = settings
@@ -159,6 +160,7 @@ class Master:
             raise Refusal(str(exc)) from exc
         finally:
             self.changes = {"synced": self._sync.synced, "removed": self._sync.removed}
+        self.broken = self._sync.broken
         if stale := _imported_helpers(self.opts["extension_modules"], self._sync.replaced):
             self.warnings.append(
                 f"{some(stale)} changed, and the master's workers keep the old code of what they "

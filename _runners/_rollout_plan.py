@@ -115,7 +115,7 @@ class Plan:
         if not reply.ok and (yield from self._is_older()):
             reply = yield from self._timed(_for_older(self._pending()))
         answer = yield from self._until_served(self._pending, reply, lambda answer: None)
-        if unmet := _names(answer, "unmet"):
+        if unmet := names_under(answer, "unmet"):
             raise _Ended(f"expect would be unmet: {'; '.join(unmet)}")
         self._changes.add_pending(answer)
 
@@ -140,7 +140,9 @@ class Plan:
         """A sync chooses its environments by the pillar and grains that it is about to replace."""
         if self._settings.saltenv or len(self._served.environments) < 2:
             return False
-        return bool(_names(answer["changed"], "pillar") or _names(answer["changed"], "grains"))
+        return bool(
+            names_under(answer["changed"], "pillar") or names_under(answer["changed"], "grains")
+        )
 
     def _has_its_modules(self) -> Steps[bool]:
         """Sync by the new pillar and grains, and tell whether that found nothing left to do."""
@@ -194,7 +196,7 @@ class Plan:
         if self._seconds_left() <= 0:
             return False
         reply = yield from self._ask(Call("sys.argspec", ["saltutil.sync_all"]))
-        self._parameters = _names(_mapping(reply.value, "saltutil.sync_all"), "args")
+        self._parameters = names_under(_mapping(reply.value, "saltutil.sync_all"), "args")
         # Only on positive evidence: a stock sync would install what a waiting one has refused.
         return bool(self._parameters) and "served" not in self._parameters
 
@@ -271,7 +273,7 @@ class Plan:
                 raise _Ended(f"then_timeout={limit:g} had passed before {call.function} began")
             reply = yield Job(call, _whole_seconds(left, limit), is_sync=False)
             states = _count_states(reply.value)
-            failed_states = _names(states, "failed_ids")
+            failed_states = names_under(states, "failed_ids")
             passed = reply.ok and reply.value is not False and not failed_states
             record.update(passed=passed, jid=reply.jid)
             if states:
@@ -344,7 +346,7 @@ def _has_new_code(answer: Answer) -> bool:
     # Where two environments have a module of one name, every sync reports that as synced.
     if "code" in answer:
         return bool(_mapping(answer, "code").get("changed"))
-    return bool(_names(answer, "synced") or _names(answer, "removed"))
+    return bool(names_under(answer, "synced") or names_under(answer, "removed"))
 
 
 def _answer(reply: Reply) -> Answer:
@@ -404,7 +406,7 @@ def _mapping(outer: object, key: str) -> Mapping[str, object]:
     return {}
 
 
-def _names(outer: object, key: str) -> list[str]:
+def names_under(outer: object, key: str) -> list[str]:
     if isinstance(outer, Mapping) and isinstance(outer.get(key), (list, tuple)):
         return [str(name) for name in outer[key]]
     return []
@@ -428,10 +430,11 @@ class _Changes:
         self._dropped: dict[str, set[str]] = {"pillar": set(), "grains": set()}
         self._newly_not_loaded: set[str] = set()
         self._not_loaded: Mapping[str, object] = {}
+        self._broken: list[str] = []
         self._unreachable: list[str] = []
 
     def add_names(self, kind: str, names: object) -> None:
-        self._changed.setdefault(kind, set()).update(_names({kind: names}, kind))
+        self._changed.setdefault(kind, set()).update(names_under({kind: names}, kind))
 
     def add_pending(self, answer: Answer) -> None:
         self._add_data(answer, changed=answer)
@@ -442,7 +445,7 @@ class _Changes:
         self._add_data(answer, changed=_mapping(answer, "changed"))
         self.add_names("synced", answer["synced"])
         self.add_names("removed", answer["removed"])
-        self._newly_not_loaded.update(_names(answer, "newly_not_loaded"))
+        self._newly_not_loaded.update(names_under(answer, "newly_not_loaded"))
         if refreshed:
             self._add_loading(answer)
             masters = _mapping(answer, "masters")
@@ -453,6 +456,7 @@ class _Changes:
         notes = {
             "not_loaded": self._not_loaded,
             "newly_not_loaded": sorted(self._newly_not_loaded.intersection(self._not_loaded)),
+            "broken": self._broken,
             "unreachable": self._unreachable,
         }
         report.update({key: note for key, note in notes.items() if note})
@@ -464,9 +468,10 @@ class _Changes:
         for kind, dropped in self._dropped.items():
             self.add_names(kind, changed.get(kind))
             # A key that an earlier job dropped is back if this one has changed it.
-            dropped.difference_update(_names(changed, kind))
-            dropped.update(_names(answer.get("dropped"), kind))
+            dropped.difference_update(names_under(changed, kind))
+            dropped.update(names_under(answer.get("dropped"), kind))
 
     def _add_loading(self, answer: Answer) -> None:
         self._not_loaded = _mapping(answer, "not_loaded")
-        self._newly_not_loaded.update(_names(answer, "newly_not_loaded"))
+        self._broken = names_under(answer, "broken")
+        self._newly_not_loaded.update(names_under(answer, "newly_not_loaded"))

@@ -22,7 +22,7 @@ from salt.exceptions import SaltException
 from . import _rollout_arguments as arguments
 from ._rollout_fleet import Bus, Fleet, Waits, Window
 from ._rollout_master import Master, Refusal
-from ._rollout_plan import Outcome, Plan, Status, some
+from ._rollout_plan import Outcome, Plan, Status, names_under, some
 
 log = logging.getLogger(__name__)
 
@@ -141,6 +141,7 @@ class _Rollout:
             self._master.undo_dry_run(fleet.plans)
         report.revisions = self._master.revisions
         report.master = self._master.changes
+        report.broken_on_master = self._master.broken
         report.warnings += self._master.warnings
         if self._settings.then:
             report.then = {minion: plan.then for minion, plan in fleet.plans.items()}
@@ -253,6 +254,7 @@ class Report:
         self.then: dict[str, list[dict[str, object]]] | None = None
         self.master: Mapping[str, Sequence[str]] = {"synced": [], "removed": []}
         self.master_refused = False
+        self.broken_on_master: Sequence[str] = ()
         self.revisions: list[dict[str, object]] = []
         self.warnings: list[str] = []
         self.stopped: str | None = None
@@ -292,6 +294,11 @@ class Report:
             lines.append(_headline(groups, good, len(self.outcomes)))
         if changes := _changes(self.master):
             lines.append(f"Master: {changes}")
+        broken = set(self.broken_on_master)
+        for outcome in groups[good].values():
+            broken.update(names_under(outcome.report, "broken"))
+        if broken:
+            lines.append(f"Broken, but no loss: {some(sorted(broken))}")
         if self.test and self.then is not None:
             lines.append("Then: not run, because of test=True")
         lines += [f"Warning: {warning}" for warning in self.warnings]

@@ -16,7 +16,7 @@ from tests.lab.simulation import ONE_ENVIRONMENT, PING, Answer, SimulatedBus, de
 def master(monkeypatch):
     master = mock.Mock(opts=salt.config.DEFAULT_MASTER_OPTS, served=ONE_ENVIRONMENT)
     master.roll_call.return_value = RollCall("*", "glob", PING, ["a", "b"])
-    master.configure_mock(changes={}, warnings=[])
+    master.configure_mock(changes={}, broken=[], warnings=[])
     master.syndics.return_value = set()
     monkeypatch.setattr(run, "Master", lambda *_: master)
     monkeypatch.setattr(salt.config, "master_config", lambda _: master.opts)
