@@ -44,6 +44,19 @@ def is_synced_name(condition: str) -> bool:
     return bool(_SYNCED_NAME.fullmatch(condition))
 
 
+def synced_names(conditions: list[str]) -> list[str]:
+    return [each for each in conditions if is_synced_name(each)]
+
+
+def matches(conditions: list[str]) -> list[str]:
+    return [each for each in conditions if not is_synced_name(each)]
+
+
+def about_data(matches: list[str]) -> list[str]:
+    """Leave out the matches about resources, which only the daemon's refresh discovers."""
+    return [each for each in matches if engines(each).isdisjoint("TM")]
+
+
 def is_form(name: str) -> bool:
     """Tell whether a minion on any Salt line syncs a module type, such as ``grains``."""
     return name in _FORMS.split("|")

@@ -72,6 +72,8 @@ class Outcome(NamedTuple):
     cause: str | None = None
     # The cause with the master's own render-error text. Only a waiting caller may see it.
     detail: str | None = None
+    unchanged: bool = False  # It has failed before any of the code, grains or pillar went live.
+    unmet: tuple[str, ...] = ()  # The guards that it has failed for.
 
 
 class Request(TypedDict, total=False):
@@ -80,7 +82,9 @@ class Request(TypedDict, total=False):
     force_refresh: bool  # The grains are what the caller wants, so the grains cache will not do.
     new_code: bool
     keep: bool  # A broken pillar or broken grains must not replace good ones.
-    lenient: bool  # What was broken already is to be logged. Only a loss fails the refresh.
+    lenient: bool  # A pillar that has the very errors of the held one is no failure.
+    guards: list[str]  # Compound matches that new grains and pillar must meet to go live.
+    same_grains: bool  # Only the code is to be reloaded: the job has put the old files back.
     expect: list[str]  # Compound matches, to be judged after the refresh.
     details: bool  # The answer is to name the keys that changed.
     fingerprint: bool  # The answer is to have a digest of the whole pillar.
@@ -99,6 +103,7 @@ class Done(_Done, total=False):
     detail: str | None
     dropped: Changes  # Those of the changed keys that are gone.
     unmet: list[str]
+    unchanged: bool
     fingerprint: str
 
 

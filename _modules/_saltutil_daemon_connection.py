@@ -1,10 +1,10 @@
 """Run Salt's own refreshes on one master connection, and find out how they went.
 
 1. A refresh that a job asked for reads the grains itself, so that it can tell if they are whole.
-2. With ``KEEP``, broken grains or a broken pillar do not replace good ones.
-3. Unless ``AT_ONCE``, the grains too stay as they are until a good pillar is in hand.
+2. With ``keep``, broken grains or a broken pillar do not replace good ones.
+3. Unless ``eager``, the code and the grains too stay as they are until a good pillar is in hand.
 4. If that pillar changes a grain that reads it, it is dropped, and compiled again.
-5. A shared refresh has the flags of all its callers, so the most careful caller decides.
+5. A shared refresh has the policies of all its callers, so the most careful caller decides.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import asyncio
 import datetime
 import itertools
 import logging
+import time
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
@@ -20,23 +21,47 @@ from salt.minion import Minion
 
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_minion as private
+from ._saltutil_core_changes import schedule_fields
+from ._saltutil_core_faults import Fault, pillar_fault
 from ._saltutil_core_protocol import Grains, Outcome, Pillar
-from ._saltutil_core_report import is_broken_as_before, render_errors, schedule_fields
 from ._saltutil_daemon_queue import Queue, Run
 from ._saltutil_salt_contract import BrokenAssumption
-from ._saltutil_salt_grains import Manner, Reading, Settling, read_grains
+from ._saltutil_salt_grains import READ_AT, Reading, Settling, read_grains
+from ._saltutil_salt_loader import copy_opts, unmet_matches
 from ._saltutil_salt_minion import gen, record
 from ._saltutil_salt_resources import Resources
 
 log = logging.getLogger(__name__)
 
-# The flags of a refresh. The first two are the arguments of Salt's method.
-FORCE = "force_refresh"
-CLEAN = "clean_cache"
-WATCH = "judge"  # Somebody is to be told of broken grains and resources.
-STRICT = "strict"  # That includes what was broken already.
-KEEP = "keep"
-AT_ONCE = "eager"  # Somebody counts on new code and grains even if no pillar ever comes.
+_GUARD = "guard "
+
+
+class Policy(NamedTuple):
+    """How a refresh is to go. The queue and the record hold it as flags, which have these names."""
+
+    force_refresh: bool = False  # These two are the arguments of Salt's method.
+    clean_cache: bool = False
+    judge: bool = False  # Somebody is to be told of broken grains and resources.
+    strict: bool = False  # A pillar with errors fails it even if the held one has the same.
+    keep: bool = False
+    eager: bool = False  # Somebody counts on new code and grains even if no pillar ever comes.
+    guards: tuple[str, ...] = ()  # Compound matches that new data must meet to go live.
+
+    @classmethod
+    def of(cls, flags: Collection[str]) -> Policy:
+        switches = [name in flags for name in cls._fields[:-1]]
+        guards = sorted(flag.removeprefix(_GUARD) for flag in flags if flag.startswith(_GUARD))
+        return cls._make([*switches, tuple(guards)])
+
+    @property
+    def flags(self) -> list[str]:
+        switches = [name for name, value in self._asdict().items() if value is True]
+        return [*switches, *(_GUARD + guard for guard in self.guards)]
+
+    @property
+    def is_staged(self) -> bool:
+        """Tell whether nothing may go live before all of it is known to be good."""
+        return self.keep and not self.eager
 
 
 class Superseded(Exception):
@@ -47,7 +72,7 @@ class Superseded(Exception):
 
 
 class _Refused(Exception):
-    """Aborts a refresh whose grains or pillar are broken."""
+    """Aborts a refresh whose grains or pillar may not go live."""
 
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
@@ -62,7 +87,8 @@ class _Read(NamedTuple):
 
     order: int
     grains: Grains | None  # With None, Salt reads them itself, and takes what it gets.
-    fault: str | None = None
+    fault: Fault | None = None
+    time: float = 0
 
 
 class Connection:
@@ -78,16 +104,16 @@ class Connection:
         self.queue = Queue(
             lambda run: gen.convert_yielded(self._run(run)), minion.io_loop.call_later
         )
-        self._minion = minion
-        self._stock = stock
+        self.minion = minion
+        self.stock = stock
+        self.sent_fields: set[str] = set()  # Of the scheduled jobs in the last stored pillar.
         self._ended = ended
         self._unknown_arguments: dict[str, object] = {}
         self._orders = itertools.count(1)
         self._live_order = 0
-        self.sent_fields: set[str] = set()  # Of the scheduled jobs in the last stored pillar.
 
     def refresh_pillar(
-        self, flags: Collection[str], unknown_arguments: Mapping[str, object] | None = None
+        self, policy: Policy, unknown_arguments: Mapping[str, object] | None = None
     ) -> asyncio.Future[Outcome]:
         """Queue a refresh of code, grains and pillar. Salt's method gets *unknown_arguments*."""
         future: asyncio.Future[Outcome] = gen.Future()
@@ -97,102 +123,130 @@ class Connection:
                 future.set_result(outcome)
 
         self._unknown_arguments.update(unknown_arguments or {})
-        self.queue.submit(flags, answer)
+        self.queue.submit(policy.flags, answer)
         return future
 
     def repair_master(self) -> None:
         """Compile once more: the late compile has left its old data in the master's caches."""
-        self.refresh_pillar(record(self._minion).get("flags", ()))
+        self.refresh_pillar(Policy.of(record(self.minion).get("flags", ())))
 
-    def reload_modules(self, flags: Collection[str], **arguments: object) -> str | None:
-        """Reload code and grains. Return what is wrong with the grains, if anything is."""
-        settling = self._read_grains(flags)
-        read = self._admit(settling.reading if settling else None, flags)
-        self._go_live(read, **arguments)
-        return read.fault
+    def reload_modules(self, policy: Policy, **arguments: object) -> None:
+        """Reload the code, with the grains that *policy* lets through."""
+        self.go_live(self.admit(self._read_grains(policy), policy), **arguments)
 
-    async def refresh(self, steps: Collection[str], flags: Collection[str]) -> Outcome:
+    def reload_code(self) -> None:
+        """Reload the code, and leave the grains as they are."""
+        private.reload_with(self.minion, self.stock["module_refresh"], self.minion.opts["grains"])
+        self.minion.matchers_refresh()
+
+    async def refresh(self, steps: Collection[str], policy: Policy) -> Outcome:
         """Carry out the steps of one request. Never raises."""
         if protocol.PILLAR in steps:  # It includes all the other steps.
-            outcome = await self.refresh_pillar(flags)
-            if outcome.detail and CLEAN not in flags:
+            outcome = await self.refresh_pillar(policy)
+            if outcome.detail and not policy.clean_cache:
                 # The master caches render errors too, so this one may have been mended.
-                outcome = await self.refresh_pillar([*flags, CLEAN])
+                again = await self.refresh_pillar(policy._replace(clean_cache=True))
+                return again._replace(unchanged=again.unchanged and outcome.unchanged)
             return outcome
         try:
-            outcome = await self._refresh_without_pillar(steps, flags)
+            outcome = await self._refresh_without_pillar(steps, policy)
+        except _Refused as exc:
+            outcome = exc.outcome._replace(unchanged=True)
         except Exception as exc:
             outcome = _crashed(exc)
         self._note(outcome)
         return outcome
 
-    async def _refresh_without_pillar(
-        self, steps: Collection[str], flags: Collection[str]
-    ) -> Outcome:
+    async def _refresh_without_pillar(self, steps: Collection[str], policy: Policy) -> Outcome:
         fault = None
         if protocol.MODULES in steps:
-            fault = self.reload_modules(flags, force_refresh=FORCE in flags)
+            read = self.admit(self._read_grains(policy), policy)
+            fault = read.fault
+            if fault and policy.is_staged:
+                raise _Refused(_outcome(fault))
+            self.check_guards(policy, read.grains, self.minion.opts.get("pillar") or {})
+            self.go_live(read, force_refresh=policy.force_refresh)
         if protocol.BEACONS in steps:
-            self._minion.beacons_refresh()
+            self.minion.beacons_refresh()
         # The matchers hold their own copy of the grains, which a module refresh has reread.
         if protocol.MODULES in steps or protocol.MATCHERS in steps:
-            self._minion.matchers_refresh()
+            self.minion.matchers_refresh()
         if protocol.RESOURCES in steps and not fault:
-            resources = Resources(self._minion)
+            resources = Resources(self.minion)
             await resources.refresh()
             return resources.outcome()
         return _outcome(fault)
 
-    def _read_grains(self, flags: Collection[str]) -> Settling | None:
-        """Read the grains, unless nobody watches and that is left to Salt."""
-        if WATCH not in flags:
+    def settling(self, policy: Policy) -> Settling | None:
+        """Read the grains, unless nobody judges and that is left to Salt."""
+        if not policy.judge:
             return None
-        minion = self._minion
-        manner = Manner(force=FORCE in flags, lenient=STRICT not in flags)
+        minion = self.minion
 
         def read(pillar: Pillar) -> Reading:
-            return read_grains(minion.opts, private.proxy_of(minion), manner, pillar)
+            return read_grains(minion.opts, private.proxy_of(minion), pillar, policy.force_refresh)
 
         return Settling(read, minion.opts.get("pillar") or {})
 
-    def _admit(self, reading: Reading | None, flags: Collection[str]) -> _Read:
+    def _read_grains(self, policy: Policy) -> Reading | None:
+        settling = self.settling(policy)
+        return settling.reading if settling else None
+
+    def admit(self, reading: Reading | None, policy: Policy) -> _Read:
         """Decide which grains are to go live after *reading*."""
         order = next(self._orders)
         if reading is None:
             return _Read(order, None)
         if not reading.fault:
-            return _Read(order, reading.grains)
-        if KEEP not in flags:
+            return _Read(order, reading.grains, time=reading.time)
+        if not policy.keep:
             return _Read(order, None, reading.fault)
         # With this option Salt rereads the grains for each job, so they are not kept for long.
-        if not self._minion.opts.get("grains_refresh_pre_exec"):
-            self._keep("grains", reading.fault)
-        return _Read(order, self._minion.opts["grains"], reading.fault)
+        if not self.minion.opts.get("grains_refresh_pre_exec"):
+            self.keep("grains", reading.fault)
+        return _Read(order, self.minion.opts["grains"], reading.fault)
 
-    def _go_live(self, read: _Read, **arguments: object) -> None:
+    def check_guards(self, policy: Policy, grains: Grains | None, pillar: Pillar) -> None:
+        """Raise unless the new data meet what their callers expect."""
+        if not policy.guards or grains is None:
+            return
+        future = copy_opts(self.minion.opts, grains=grains, pillar=pillar)
+        if unmet := unmet_matches(future, list(policy.guards)):
+            cause = f"a call that is part of this refresh expects {'; '.join(unmet)}"
+            raise _Refused(Outcome(protocol.FAILED, cause, unmet=tuple(unmet)))
+
+    def go_live(self, read: _Read, **arguments: object) -> None:
         """Reload the modules with the grains of *read*, unless later ones are live already."""
-        minion = self._minion
-        module_refresh = self._stock["module_refresh"]
+        minion = self.minion
+        module_refresh = self.stock["module_refresh"]
         outdated = read.order < self._live_order
         grains = minion.opts["grains"] if outdated else read.grains
+        if grains is None or not (outdated or read.fault):
+            minion.opts[READ_AT] = time.time() if grains is None else read.time
+            self._live_order = read.order
+            record(minion).get("kept", {}).pop("grains", None)
         if grains is None:
             module_refresh(minion, **arguments)
         else:
             private.reload_with(minion, module_refresh, grains, **arguments)
-        if not outdated and (read.grains is None or not read.fault):
-            self._live_order = read.order
-            record(minion).get("kept", {}).pop("grains", None)
+
+    def keep(self, what: str, fault: Fault) -> None:
+        log.warning("Keeping the last good %s: %s", what, fault.text)
+        kept = record(self.minion).setdefault("kept", {})
+        kept.setdefault(what, {"since": _now()})["cause"] = fault.text
 
     async def _run(self, run: Run) -> None:
+        refresh = _PillarRefresh(self, run, self._unknown_arguments)
+        self._unknown_arguments = {}
         aborted = False
         try:
-            outcome = await self._refresh_pillar(run)
+            outcome = await refresh.run()
         except Superseded as exc:
             log.info("%s", exc)
             self.repair_master()
             return
         except _Refused as exc:
-            outcome = exc.outcome
+            outcome = exc.outcome._replace(unchanged=refresh.policy.is_staged)
             aborted = True
         except Exception as exc:
             outcome = _crashed(exc)
@@ -201,112 +255,138 @@ class Connection:
         self.queue.finish(run, outcome)
         self._ended(aborted)
 
-    async def _refresh_pillar(self, run: Run) -> Outcome:
-        arguments = self._unknown_arguments
-        self._unknown_arguments = {}
-        arguments[FORCE] = FORCE in run.flags
-        arguments[CLEAN] = CLEAN in run.flags
-        settling = self._read_grains(run.flags)
-        while True:
-            try:
-                return await self._compile_and_store(run, arguments, settling)
-            except _Unsettled:
-                log.debug("The new pillar changes a grain. Compiling again")
-
-    async def _compile_and_store(
-        self, run: Run, arguments: Mapping[str, object], settling: Settling | None
-    ) -> Outcome:
-        """Run Salt's pillar refresh once, with the grains that *settling* has come to."""
-        minion = self._minion
-        flags = run.flags
-        reading = None
-        if settling is not None:  # A fault that the new pillar may cure is none yet.
-            reading = settling.reading._replace(fault=settling.reading.incurable_fault)
-        read = self._admit(reading, flags)
-        if read.fault and KEEP in flags:
-            if AT_ONCE in flags:
-                self._go_live(read)
-            raise _Refused(_outcome(read.fault))
-        staged = KEEP in flags and AT_ONCE not in flags
-        fetched: list[Pillar] = []
-        outcomes = [_outcome(read.fault)]
-
-        def module_refresh(*args: object, **kwargs: object) -> None:
-            named = private.named_arguments(self._stock["module_refresh"], args, kwargs)
-            if fetched:  # On some releases, a proxy reloads a second time, with its new pillar.
-                self.reload_modules(flags, **named)
-            elif not staged:
-                self._go_live(read, **named)
-
-        def before_storing(pillar: Pillar) -> None:
-            if not self.queue.claim(run):
-                raise Superseded
-            record(minion).update({"stored": True, "suspect": False, "flags": sorted(flags)})
-            if settling is not None and settling.needs_another_compile(pillar):
-                raise _Unsettled
-            outcomes.append(self._admit_pillar(pillar, flags))
-            if settling is not None and settling.reading.fault:
-                outcomes.append(_outcome(self._admit(settling.reading, flags).fault))
-                if KEEP in flags:
-                    raise _Refused(outcomes[-1])
-            record(minion).get("kept", {}).pop("pillar", None)
-            if staged:
-                self._go_live(read, force_refresh=FORCE in flags)
-            self.sent_fields = schedule_fields(pillar)
-            fetched.append(pillar)
-
-        resources = Resources(minion)
-        replaced: private.Methods = {"module_refresh": module_refresh}
-        if WATCH in flags:
-            replaced.update(resources.methods())
-        connected = minion.connected
-        staged_grains = read.grains if staged else None
-        try:
-            await private.run_pillar_refresh(
-                minion, self._stock, arguments, before_storing, staged_grains, replaced
-            )
-        except _Refused:
-            if not staged:  # The grains have changed, and Salt has not come as far as this.
-                minion.matchers_refresh()
-            raise
-        if not fetched:
-            return _not_fetched(minion, connected)
-        if not run.superseded:
-            private.share_pillar(minion, fetched[0])
-        if WATCH in flags and resources.in_use:
-            outcomes.append(resources.outcome())
-        failures = [outcome for outcome in outcomes if outcome.cause]
-        return (failures or outcomes)[0]
-
-    def _admit_pillar(self, pillar: Pillar, flags: Collection[str]) -> Outcome:
-        """Say how a refresh that stores *pillar* ends, or raise if it may not be stored."""
-        held = self._minion.opts["pillar"]
-        cause = render_errors(pillar)
-        if cause is None:
-            return Outcome(protocol.FRESH)
-        if WATCH in flags and STRICT not in flags and is_broken_as_before(pillar, held):
-            return Outcome(protocol.FRESH)
-        outcome = Outcome(protocol.FAILED, cause, render_errors(pillar, full=True))
-        if KEEP in flags and not held.get("_errors"):
-            self._keep("pillar", cause)
-            raise _Refused(outcome)
-        return outcome
-
-    def _keep(self, what: str, cause: str) -> None:
-        log.warning("Keeping the last good %s: %s", what, cause)
-        kept = record(self._minion).setdefault("kept", {})
-        kept.setdefault(what, {"since": _now()})["cause"] = cause
-
     def _note(self, outcome: Outcome) -> None:
-        known = record(self._minion)
+        known = record(self.minion)
         known["last_refresh"] = {"time": _now(), "outcome": outcome.outcome, "cause": outcome.cause}
         if outcome.outcome == protocol.UNREACHABLE:
             known["suspect"] = True
 
 
-def _outcome(fault: str | None) -> Outcome:
+class _PillarRefresh:
+    """One run of the queue. Each round goes through Salt's own method, in these phases:
+
+    1. ``_begin`` chooses the grains that the pillar is compiled from.
+    2. Salt reloads the modules, and fetches the pillar. If it is staged, that reload is skipped.
+    3. ``_before_storing`` judges the pillar, and lets staged code and grains go live.
+    4. Salt stores the pillar, and ``_end`` says how it all went.
+    """
+
+    def __init__(
+        self, connection: Connection, run: Run, unknown_arguments: Mapping[str, object]
+    ) -> None:
+        self.policy = Policy.of(run.flags)
+        self._connection = connection
+        self._minion = connection.minion
+        self._run = run
+        self._arguments = {
+            **unknown_arguments,
+            "force_refresh": self.policy.force_refresh,
+            "clean_cache": self.policy.clean_cache,
+        }
+        self._settling: Settling | None = None
+        self._read: _Read  # The grains of this round.
+        self._faults: list[Fault] = []  # Those that have not kept the data out.
+        self._stored: Pillar | None = None
+
+    async def run(self) -> Outcome:
+        self._settling = self._connection.settling(self.policy)
+        while True:
+            try:
+                return await self._round()
+            except _Unsettled:
+                log.debug("The new pillar changes a grain. Compiling again")
+
+    async def _round(self) -> Outcome:
+        self._begin()
+        resources = Resources(self._minion)
+        replaced: private.Methods = {"module_refresh": self._module_refresh}
+        if self.policy.judge:
+            replaced.update(resources.methods())
+        connected = self._minion.connected
+        try:
+            await private.run_pillar_refresh(
+                self._minion,
+                self._connection.stock,
+                self._arguments,
+                self._before_storing,
+                self._read.grains if self.policy.is_staged else None,
+                replaced,
+            )
+        except _Refused:
+            # The grains have changed, and Salt has not come as far as this.
+            if not self.policy.is_staged:
+                self._minion.matchers_refresh()
+            raise
+        return self._end(resources, connected)
+
+    def _begin(self) -> None:
+        reading = None
+        if self._settling is not None:  # A fault that the new pillar may cure is none yet.
+            reading = self._settling.reading._replace(fault=self._settling.reading.incurable_fault)
+        self._read = self._connection.admit(reading, self.policy)
+        if self._read.fault and self.policy.keep:
+            if self.policy.eager:
+                self._connection.go_live(self._read)
+            raise _Refused(_outcome(self._read.fault))
+
+    def _module_refresh(self, *args: object, **kwargs: object) -> None:
+        named = private.named_arguments(self._connection.stock["module_refresh"], args, kwargs)
+        # On some releases, a proxy reloads a second time, with its new pillar.
+        if self._stored is not None:
+            self._connection.reload_modules(self.policy, **named)
+        elif not self.policy.is_staged:
+            self._connection.go_live(self._read, **named)
+
+    def _before_storing(self, pillar: Pillar) -> None:
+        connection = self._connection
+        if not connection.queue.claim(self._run):
+            raise Superseded
+        record(self._minion).update({"stored": True, "suspect": False, "flags": self.policy.flags})
+        if self._settling is not None and self._settling.needs_another_compile(pillar):
+            raise _Unsettled
+        self._judge_pillar(pillar)
+        self._judge_grains()
+        connection.check_guards(self.policy, self._read.grains, pillar)
+        record(self._minion).get("kept", {}).pop("pillar", None)
+        if self.policy.is_staged:
+            connection.go_live(self._read, force_refresh=self.policy.force_refresh)
+        connection.sent_fields = schedule_fields(pillar)
+        self._stored = pillar
+
+    def _judge_pillar(self, pillar: Pillar) -> None:
+        held = self._minion.opts["pillar"]
+        fault = pillar_fault(pillar, held, lenient=self.policy.judge and not self.policy.strict)
+        if fault and self.policy.keep and not held.get("_errors"):
+            self._connection.keep("pillar", fault)
+            raise _Refused(_outcome(fault))
+        if fault:
+            self._faults.append(fault)
+
+    def _judge_grains(self) -> None:
+        """Judge the grains as they are by the new pillar."""
+        if self._settling is None or self._settling.reading.fault is None:
+            return
+        fault = self._settling.reading.fault
+        self._connection.admit(self._settling.reading, self.policy)
+        if self.policy.keep:
+            raise _Refused(_outcome(fault))
+        self._faults.append(fault)
+
+    def _end(self, resources: Resources, connected: bool) -> Outcome:
+        if self._stored is None:
+            return _not_fetched(self._minion, connected)._replace(unchanged=self.policy.is_staged)
+        if not self._run.superseded:
+            private.share_pillar(self._minion, self._stored)
+        if self._faults:
+            return _outcome(self._faults[0])
+        if self.policy.judge and resources.in_use:
+            return resources.outcome()
+        return Outcome(protocol.FRESH)
+
+
+def _outcome(fault: Fault | None) -> Outcome:
     if fault:
-        return Outcome(protocol.FAILED, fault)
+        return Outcome(protocol.FAILED, fault.text, fault.detail)
     return Outcome(protocol.FRESH)
 
 

@@ -20,19 +20,10 @@ from salt.minion import Minion, MinionManager
 
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_minion as private
+from ._saltutil_core_changes import changed_keys, dropped_keys, fingerprint, only_fields, snapshot
 from ._saltutil_core_protocol import Done, EventData, Hello, Master, Opts, Outcome, Request
-from ._saltutil_core_report import changed_keys, dropped_keys, fingerprint, only_fields, snapshot
-from ._saltutil_daemon_connection import (
-    AT_ONCE,
-    CLEAN,
-    FORCE,
-    KEEP,
-    STRICT,
-    WATCH,
-    Connection,
-    Superseded,
-)
-from ._saltutil_salt_code import forget_imports, restart_needed
+from ._saltutil_daemon_connection import Connection, Policy, Superseded
+from ._saltutil_salt_code import renew_imports, restart_needed
 from ._saltutil_salt_loader import unmet_matches
 from ._saltutil_salt_minion import gen, record
 
@@ -115,13 +106,14 @@ class Hook:
 
     def _module_refresh(self, minion: Minion, *args: object, **kwargs: object) -> None:
         arguments = private.named_arguments(self._stock["module_refresh"], args, kwargs)
-        self._connection(minion).reload_modules(self._plain_flags(minion, arguments), **arguments)
+        self._connection(minion).reload_modules(self._plain_policy(minion, arguments), **arguments)
 
     def _pillar_refresh(self, minion: Minion, *args: object, **kwargs: object) -> object:
         arguments = private.named_arguments(self._stock["pillar_refresh"], args, kwargs)
-        unknown = {name: value for name, value in arguments.items() if name not in (FORCE, CLEAN)}
-        flags = self._plain_flags(minion, arguments)
-        return self._connection(minion).refresh_pillar(flags, unknown)
+        known = ("force_refresh", "clean_cache")
+        unknown = {name: value for name, value in arguments.items() if name not in known}
+        policy = self._plain_policy(minion, arguments)
+        return self._connection(minion).refresh_pillar(policy, unknown)
 
     def _pillar_schedule_refresh(self, minion: Minion, *args: object, **kwargs: object) -> object:
         # Only a refresh that began before the hook came gets here; the queue's go around.
@@ -130,27 +122,31 @@ class Hook:
             raise Superseded
         return self._stock["pillar_schedule_refresh"](minion, *args, **kwargs)
 
-    def _plain_flags(self, minion: Minion, arguments: EventData) -> list[str]:
-        """Choose the flags of a refresh that came as one of Salt's own events."""
-        flags = [flag for flag in (FORCE, CLEAN) if arguments.get(flag)]
-        flags.append(AT_ONCE)
-        if self._keep_option(minion.opts):
-            flags += [WATCH, STRICT, KEEP]
-        return flags
+    def _plain_policy(self, minion: Minion, arguments: EventData) -> Policy:
+        """Choose the policy of a refresh that came as one of Salt's own events."""
+        keep = bool(self._keep_option(minion.opts))
+        return Policy(
+            force_refresh=bool(arguments.get("force_refresh")),
+            clean_cache=bool(arguments.get("clean_cache")),
+            judge=keep,
+            strict=keep,
+            keep=keep,
+            eager=True,
+        )
 
-    def _request_flags(self, minion: Minion, request: Request) -> list[str]:
-        flags = [flag for flag in (FORCE, CLEAN) if request.get(flag)]
-        flags.append(WATCH)
-        if not request.get("lenient"):
-            flags.append(STRICT)
+    def _request_policy(self, minion: Minion, request: Request) -> Policy:
         waits = "notify" not in request
         keep = request.get("keep", self._keep_option(minion.opts))
-        if keep or (keep is None and waits):
-            flags.append(KEEP)
-        # With several masters, the call can succeed although this one's is down.
-        if not waits or len(self._manager.minions) > 1:
-            flags.append(AT_ONCE)
-        return flags
+        return Policy(
+            force_refresh=bool(request.get("force_refresh")),
+            clean_cache=bool(request.get("clean_cache")),
+            judge=True,
+            strict=not request.get("lenient"),
+            keep=waits if keep is None else bool(keep),
+            # With several masters, the call can succeed although this one's is down.
+            eager=not waits or len(self._manager.minions) > 1,
+            guards=tuple(request.get("guards", ())),
+        )
 
     def _leave_if_uninstalled(self) -> None:
         if self._wrappers and not self.busy() and not os.path.exists(self._path):
@@ -246,6 +242,9 @@ class Hook:
             outcome = Outcome(protocol.FAILED, f"the hook raised {type(exc).__name__}")
         done["outcome"] = outcome.outcome
         done["cause"] = outcome.cause
+        if outcome.outcome != protocol.FRESH:
+            done["unchanged"] = outcome.unchanged
+            done["unmet"] = list(outcome.unmet)
         if "notify" not in request:  # Only a waiting caller may see the master's own text.
             done["detail"] = outcome.detail
         self._publish(protocol.DONE, protocol.stamped(done, data["id"]))
@@ -257,14 +256,17 @@ class Hook:
         self, minion: Minion, request: Request, request_id: str, done: Done
     ) -> Outcome:
         """Carry out a request, and put what it asks to be told into *done*."""
-        flags = self._request_flags(minion, request)
-        wants_code = request.get("new_code") or FORCE in flags
-        if wants_code and "notify" not in request and (cause := restart_needed(minion.opts)):
+        policy = self._request_policy(minion, request)
+        connection = self._connection(minion)
+        old_code = renew_imports(minion.opts)
+        if request.get("same_grains"):
+            connection.reload_code()
+            return Outcome(protocol.FRESH)
+        wants_code = (request.get("new_code") or policy.force_refresh) and "notify" not in request
+        if wants_code and (cause := old_code or restart_needed(minion.opts)):
             return Outcome(protocol.FAILED, cause)
         before = snapshot(minion.opts) if request.get("details") else None
-        forget_imports(minion.opts)
-        connection = self._connection(minion)
-        outcome = await connection.refresh(request["steps"], flags)
+        outcome = await connection.refresh(request["steps"], policy)
         if outcome.outcome == protocol.FRESH:
             done["unmet"] = unmet_matches(minion.opts, request.get("expect", []))
             if before is not None:

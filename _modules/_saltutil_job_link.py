@@ -20,6 +20,7 @@ from salt.exceptions import CommandExecutionError
 
 from . import _saltutil_core_protocol as protocol
 from ._saltutil_core_deadline import TICK, Deadline
+from ._saltutil_core_faults import Failure, Fault
 from ._saltutil_core_protocol import Done, Hello, Master, Opts, Request, Snapshot
 from ._saltutil_salt_bus import Event, NoDaemon, Sender, Subscription
 from ._saltutil_salt_loader import copy_opts
@@ -31,6 +32,16 @@ _ROUNDS = 5
 _FIRST_WITH_RELOAD = 2
 _MAX_SILENCE = 4.0
 _STATUS_TIMEOUT = 5
+
+
+class Refused(Failure):
+    """The daemon has answered that its refresh failed."""
+
+    def __init__(self, faults: list[Fault], answers: list[Done], connections: int) -> None:
+        super().__init__(faults)
+        # The hook of an earlier release says neither.
+        self.unchanged = sum(each.get("unchanged", False) for each in answers) == connections
+        self.unmet = [match for each in answers for match in each.get("unmet", ())]
 
 
 def status(opts: Opts) -> dict[str, object]:
@@ -175,9 +186,8 @@ class Link:
             tag, data = self._bus.read(self._deadline.tick) or ("", {})
             if data.get("id") == self._id and tag == protocol.DONE:
                 answers[data["slot"]] = cast(Done, data)
-                cause = failure(answers, needed)
-                if cause:
-                    raise CommandExecutionError(cause)
+                if faults := failure(answers, needed):
+                    raise Refused(faults, list(answers.values()), len(masters))
                 continue
             if data.get("id") == self._id:
                 loop_turns = True
@@ -291,14 +301,20 @@ def is_satisfied(answers: Mapping[int, Done], needed: list[int]) -> bool:
     return any(answers[index]["outcome"] == protocol.FRESH for index in needed if index in answers)
 
 
-def failure(answers: Mapping[int, Done], needed: list[int]) -> str | None:
+def failure(answers: Mapping[int, Done], needed: list[int]) -> list[Fault]:
     """Say why the call has failed, if the answers so far decide that."""
     lost = [answer for answer in answers.values() if answer["outcome"] == protocol.FAILED]
     down = [index for index in answers if answers[index]["outcome"] == protocol.UNREACHABLE]
     if set(needed) <= set(down):
         lost += [answers[index] for index in needed]
-    causes = [f"master {each['name']}: {each.get('detail') or each['cause']}" for each in lost]
-    return "; ".join(causes) or None
+    faults = []
+    for each in lost:
+        master = f"master {each['name']}: "
+        fault = Fault(f"{master}{each['cause']}")
+        if detail := each.get("detail"):
+            fault = Fault(fault.text, "pillar", master + detail)
+        faults.append(fault)
+    return faults
 
 
 def reason_to_skip(master: Master, seen_alive: bool, time_is_up: bool) -> str | None:

@@ -13,12 +13,13 @@ from salt.exceptions import CommandExecutionError
 from salt.loader.lazy import LazyLoader
 
 from . import _saltutil_core_protocol as protocol
+from ._saltutil_core_changes import changed_keys, fingerprint, snapshot
 from ._saltutil_core_deadline import Deadline
+from ._saltutil_core_faults import Failure
 from ._saltutil_core_protocol import Changes, Done, Grains, Opts, Pillar, Request
-from ._saltutil_core_report import changed_keys, fingerprint, snapshot
 from ._saltutil_job_link import Link
-from ._saltutil_salt_code import Tree, forget_imports, restart_needed
-from ._saltutil_salt_grains import Manner, Reading, Settling, read_grains
+from ._saltutil_salt_code import Tree, renew_imports, restart_needed
+from ._saltutil_salt_grains import Reading, Settling, read_grains
 from ._saltutil_salt_master import (
     Compiled,
     as_secret,
@@ -44,10 +45,6 @@ def compiles(request: Request) -> bool:
 
 def reads_grains(request: Request) -> bool:
     return compiles(request) or protocol.MODULES in request["steps"]
-
-
-def manner_of(request: Request) -> Manner:
-    return Manner(force=request["force_refresh"], lenient=request["lenient"])
 
 
 class Job:
@@ -89,16 +86,16 @@ class Job:
     def tree(self, folder: str | None = None) -> Tree:
         return Tree(self._opts, self._proxy, self.deadline, folder)
 
-    def read_grains(self, manner: Manner) -> Settling:
+    def read_grains(self, force: bool) -> Settling:
         """Read the grains with the live code. Raise if no pillar could make them whole."""
 
         def read(pillar: Pillar) -> Reading:
             tree = self.tree()
-            return tree.run_with_proxy(read_grains, manner, pillar, waiting_for=READING_GRAINS)
+            return tree.run_with_proxy(read_grains, pillar, force, waiting_for=READING_GRAINS)
 
         settling = Settling(read, self._opts.get("pillar") or {})
         if settling.reading.incurable_fault:
-            raise CommandExecutionError(settling.reading.incurable_fault)
+            raise Failure([settling.reading.incurable_fault])
         return settling
 
     def refresh(self, link: Link | None, request: Request, data: Compiled | None) -> Refreshed:
@@ -119,14 +116,15 @@ class Job:
             if answer["outcome"] != protocol.FRESH:
                 log.warning("Master %s was left out: %s", answer["name"], answer["cause"])
         changes = [answer["changed"] for answer in answers]
-        changes += self._switch(data, request["details"])
+        changes += self._switch(data, request)
         return Refreshed(answers, changes)
 
     def _fetch_beside_daemon(self, link: Link, request: Request) -> tuple[Compiled, list[Done]]:
         """Refresh both, so that the master ends up targeting by the daemon's pillar.
 
-        It targets by the pillar that it compiled last. Where the job's is likely to differ, the
-        job goes first. Otherwise both compile at once, and the daemon again if they do differ.
+        Before 3008.7 it targets by the pillar that it compiled last. Where the job's is likely to
+        differ, the job goes first. Otherwise both compile at once, and the daemon again if they
+        do differ.
         """
         try:
             # First, because a grain that hangs would block the daemon, and this job's return too.
@@ -161,9 +159,9 @@ class Job:
         return data, second
 
     def _fetch_grains(self, request: Request) -> Settling:
-        settling = self.read_grains(manner_of(request))
+        settling = self.read_grains(request["force_refresh"])
         if settling.reading.fault and not compiles(request):
-            raise CommandExecutionError(settling.reading.fault)
+            raise Failure([settling.reading.fault])
         return settling
 
     def _fetch_pillars(self, settling: Settling, request: Request, link: Link | None) -> Compiled:
@@ -180,15 +178,15 @@ class Job:
 
         return settle(self._opts, settling, compile_from, request["lenient"])
 
-    def _switch(self, data: Compiled | None, report: bool) -> list[Changes]:
-        """Give the job *data* and the code on disk. With *report*, name each scope's changes."""
-        if self.continues:
-            forget_imports(self._opts)
+    def _switch(self, data: Compiled | None, request: Request) -> list[Changes]:
+        """Give the job *data* and the code on disk. For ``details``, name each scope's changes."""
+        if self.continues and (cause := renew_imports(self._opts)) and request["new_code"]:
+            raise CommandExecutionError(cause)
         own_process = not self.caller.in_daemon or self._opts.get("multiprocessing", True)
         changes = []
         for index, scope in enumerate(self._scopes):
             fresh = _share(self._opts, data, index, scope.roster_grains())
-            if report:
+            if request["details"]:
                 held = {kind: scope.opts.get(kind) for kind in fresh}
                 changes.append(changed_keys(snapshot(held), snapshot(fresh)))
             scope.switch(fresh, own_process)

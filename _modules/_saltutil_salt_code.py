@@ -1,45 +1,40 @@
-"""Synced code in a process: run a tree of it apart, load modules on trial, and drop old imports."""
+"""Synced code in a process: run a tree of it apart, and renew what was imported from it."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import importlib
 import importlib.util
 import inspect
+import logging
 import os
 import pathlib
 import re
 import symtable
 import sys
-import uuid
 import zipimport
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeVar
 
-import salt.loader
+import salt._logging.impl
+import salt.config
 from salt.loader.lazy import LazyLoader
 
-from ._saltutil_core_deadline import Deadline, announce, can_fork
+from ._saltutil_core_child import can_fork, run_apart
+from ._saltutil_core_deadline import Deadline
 from ._saltutil_core_protocol import Opts
-from ._saltutil_core_report import masked
-from ._saltutil_salt_loader import WatchedData, copy_opts, watched
+from ._saltutil_salt_loader import copy_opts
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+# For each top-level name in each folder, such as "utils/kit", the size and time of its files.
+Versions = dict[str, set[tuple[str, int, int]]]
 
 # The files that Salt syncs.
 SUFFIXES = (".py", ".pyx", ".so", ".zip")
-# These are synced for salt-cloud, Thorium and salt-ssh. No minion loads them by itself.
-NOT_FOR_MINIONS = ("clouds", "thorium", "wrapper")
 
-# Where a loader's tag, by which modules are disabled, is not the name of its folder.
-_TAGS = {
-    "executors": "executor",
-    "modules": "module",
-    "renderers": "render",
-    "returners": "returner",
-    "tops": "top",
-}
-_WHITELISTS = {"module": "whitelist_modules", "states": "whitelist_state_modules"}
 # Besides public functions, what Salt's loader looks for in a module.
 _LOADER_NAMES = (
     "__all__",
@@ -52,23 +47,26 @@ _LOADER_NAMES = (
     "__virtual_aliases__",
     "__virtualname__",
 )
+_REDACTION = "setup_pillar_redacting_filter"
 _MAKES_NAMES = re.compile(r"\bimport\s*\*|\b(exec|globals|locals|setattr|vars)\(")
-_MAX_REASON_LENGTH = 400
-# Per folder of synced code, its stamp when this process last dropped what it had of it.
-_stamps: dict[str, str] = {}
+# Per folder of synced code, what it held when this process last renewed its imports from it.
+_renewed: dict[str, Versions] = {}
 
 
 def code_stamp(folder: str) -> str:
     """Return a text that changes whenever a synced file below *folder* does."""
-    files = []
+    files = [(path, each.st_ino, each.st_size, each.st_mtime_ns) for path, each in _files(folder)]
+    return hashlib.sha256(ascii(sorted(files)).encode()).hexdigest()
+
+
+def _files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if name != "__pycache__" and name[0] != "."]
         for name in names:
             if name.endswith(SUFFIXES):
+                path = os.path.join(parent, name)
                 with contextlib.suppress(FileNotFoundError):  # Another sync has just removed it.
-                    status = os.stat(os.path.join(parent, name))
-                    files.append((parent, name, status.st_ino, status.st_size, status.st_mtime_ns))
-    return hashlib.sha256(ascii(sorted(files)).encode()).hexdigest()
+                    yield path, os.stat(path)
 
 
 class Tree:
@@ -95,7 +93,7 @@ class Tree:
         """Call *function* in a child process that has this code and no other."""
         proxy = None if self.lacks_proxy else self._proxy
         task = (self.folder, function, self.opts, proxy, *arguments)
-        result: T = self._deadline.run_apart(_run_in, *task, waiting_for=waiting_for)
+        result: T = run_apart(self._deadline, _run_in, *task, waiting_for=waiting_for)
         if not self.is_live:
             # A grain may hold the path of a synced file, and this folder is about to vanish.
             result = _replaced(result, self.folder, self.opts["extension_modules"])
@@ -105,7 +103,7 @@ class Tree:
         """Like ``run``. But where a child would lack the proxy, run the live code in a thread."""
         if not self.lacks_proxy:
             return self.run(function, *arguments, waiting_for=waiting_for)
-        forget_imports(self.opts)
+        renew_imports(self.opts)
         return self._deadline.run(lambda: function(self.opts, self._proxy, *arguments), waiting_for)
 
 
@@ -123,181 +121,126 @@ def _replaced(value: Any, old: str, new: str) -> Any:
 
 def _run_in(folder: str, function: Callable[..., T], opts: Opts, *arguments: object) -> T:
     """Make this child process take its synced code from *folder*, and call *function*."""
+    # A fresh process has no log filter yet, and its parent's does not know a new pillar's values.
+    if opts.get("pillar_mask_output") and hasattr(salt._logging.impl, _REDACTION):
+        getattr(salt._logging.impl, _REDACTION)(opts)
+    renew_imports(opts)
     live = os.path.join(opts["extension_modules"], "")
     new = os.path.join(folder, "")
-    for imported in _imports_from(live):
-        _unimport(imported)
+    # A helper that is the same in both stays, as it will in the daemon.
+    stale = _with_importers(live, _changed(_renewed[live], _versions(new)))
+    for name, members in _imports_from(live).items():
+        if _is_loaders(name) or _unit(live, members) in stale:
+            _unimport(name)
     _forget_listings(live)
     sys.path[:] = [path.replace(live, new) for path in sys.path]
     own = copy_opts(opts, extension_modules=folder)
     own["utils_dirs"] = [path.replace(live, new) for path in opts["utils_dirs"]]
+    salt.config.insert_system_path(own, own["utils_dirs"])
     return function(own, *arguments)
 
 
-# Loading modules on trial.
+# Renewing what no refresh of Salt's does: plain imports, and names that are gone.
 
 
-class Trial(NamedTuple):
-    """How loading one module went."""
-
-    reason: str | None = None  # Why it does not load, if it does not.
-    raises: bool = False
-    # On a mixed fleet, this is as normal as a __virtual__ that declines.
-    lacks_import: bool = False
-    imported: bool = True  # It came as far as its __init__ or __virtual__.
-    reads: tuple[str, ...] = ()  # Which of "grains" and "pillar" those have read.
-    lacks_key: bool = False  # It has raised a KeyError.
-
-    @property
-    def may_lack_data(self) -> bool:
-        """Tell whether it might not have raised with other grains, pillar or options."""
-        return self.raises and self.imported and (self.lacks_key or bool(self.reads))
-
-
-def is_never_loaded(opts: Opts, form: str, module: str) -> bool:
-    tag = _TAGS.get(form, form).removesuffix("s")
-    disabled = opts.get(f"disable_{tag}s") or ()
-    return form in NOT_FOR_MINIONS or module in disabled
-
-
-def describe(error: BaseException, pillar: object) -> str:
-    """Say what is wrong with a user's module, in words that follow its name and quote no pillar."""
-    if isinstance(error, ImportError):
-        return f"fails to import: {masked(str(error), pillar)}"[:_MAX_REASON_LENGTH]
-    if isinstance(error, SyntaxError) and error.lineno:
-        return f"has a syntax error on line {error.lineno}: {error.msg}"
-    if isinstance(error, SyntaxError):
-        return f"has a syntax error: {error.msg}"
-    return f"raises {type(error).__name__}: {masked(str(error), pillar)}"[:_MAX_REASON_LENGTH]
-
-
-def try_loading(
-    opts: Opts, proxy: LazyLoader | None, names: list[str], virtual: bool = True
-) -> dict[str, Trial]:
-    """Load each of *names*, such as ``modules.foo``. Only a child process may do this."""
-    if not names:
-        return {}
-    pillar = opts.get("pillar") or {}
-    data = {"grains": WatchedData(opts.get("grains") or {}), "pillar": WatchedData(pillar)}
-    opts = copy_opts(opts, **data)
-    # Under a name of their own, because Salt runs new source in the module object that it has.
-    base = f"salt.loaded.trial_{uuid.uuid4().hex}"
-    dunders = _dunders(opts, proxy, base)
-    raised: list[Exception] = []
-
-    def watch(function: Callable[..., object], result: object) -> None:
-        if isinstance(result, Exception) and function.__name__ in ("__virtual__", "__init__"):
-            raised.append(result)
-
-    loaders: dict[str, LazyLoader] = {}
-    trials = {}
-    for name in names:
-        form, _, module = name.partition(".")
-        if form not in loaders:
-            loader = LazyLoader(
-                [os.path.join(opts["extension_modules"], form)],
-                opts,
-                tag=_TAGS.get(form, form),
-                pack={key: dunders[key] for key in dunders if _gets(form, key)},
-                # Only their own tools give those types what their __virtual__ needs.
-                virtual_enable=virtual and form not in NOT_FOR_MINIONS,
-                extra_module_dirs=dunders["__utils__"].module_dirs,
-                loaded_base_name=base,
-            )
-            loaders[form] = watched(loader, watch)
-        announce(f"_{form}/{module} to load")
-        raised.clear()
-        _kinds_read(data)  # Up to here, only Salt has read them.
-        trial = _load(loaders[form], module, raised, pillar)
-        trials[name] = trial._replace(reads=_kinds_read(data))
-    return trials
-
-
-def _kinds_read(data: Mapping[str, WatchedData]) -> tuple[str, ...]:
-    return tuple(kind for kind, values in data.items() if values.was_read())
-
-
-def _gets(form: str, dunder: str) -> bool:
-    """Tell whether Salt gives a module type a dunder. If in doubt, say yes: no would refuse it."""
-    if dunder == "__salt__":
-        return form not in ("grains", "utils")
-    if dunder == "__states__":
-        return form in ("renderers", "states")
-    if dunder == "__serializers__":
-        return form == "states"
-    return True
-
-
-def _dunders(opts: Opts, proxy: LazyLoader | None, base: str) -> dict[str, Any]:
-    """Each kind of module gets some of these from Salt, and no others that it could load by."""
-    utils = salt.loader.utils(opts, proxy=proxy, loaded_base_name=base)
-    functions = salt.loader.minion_mods(opts, utils=utils, proxy=proxy, loaded_base_name=base)
-    serializers = salt.loader.serializers(opts, loaded_base_name=base)
-    states = salt.loader.states(opts, functions, utils, serializers, loaded_base_name=base)
-    return {
-        "__salt__": functions,
-        "__wire_salt__": functions,
-        "__utils__": utils,
-        "__serializers__": serializers,
-        "__states__": states,
-        "__proxy__": proxy,
-        **dict.fromkeys(("__ret__", "__runners__", "__resource__", "__resource_funcs__")),
-    }
-
-
-def _load(loader: LazyLoader, module: str, raised: list[Exception], pillar: object) -> Trial:
-    """Load one module. Meanwhile, *raised* gets the error of its __init__ or __virtual__."""
-    if module not in loader.file_mapping:
-        return Trial("it is disabled, or Salt is not set to load such a file")
-    known = set(loader.loaded_modules)
-    cause: Any
-    try:
-        if loader._load_module(module):
-            return Trial(_whitelist_fault(loader, set(loader.loaded_modules) - known))
-        cause = loader.missing_modules.get(module)
-    except BaseException as exc:  # Salt lets some through, such as an OSError or a sys.exit.
-        cause = exc
-    if raised:
-        cause = raised[0]
-    if isinstance(cause, ImportError):
-        reason = masked(str(cause), pillar)
-        return Trial(reason[:_MAX_REASON_LENGTH], lacks_import=True, imported=bool(raised))
-    if isinstance(cause, BaseException):
-        reason = describe(cause, pillar)
-        lacks_key = isinstance(cause, KeyError)
-        return Trial(reason, raises=True, imported=bool(raised), lacks_key=lacks_key)
-    if cause:
-        return Trial(masked(str(cause), pillar)[:_MAX_REASON_LENGTH])
-    return Trial("its __virtual__ declines")
-
-
-def _whitelist_fault(loader: LazyLoader, names: set[str]) -> str | None:
-    option = _WHITELISTS.get(loader.tag, "")
-    # After 3008.6 an entry may name one function, and then its module loads.
-    modules_in = getattr(salt.loader.lazy, "_parse_whitelist", set)
-    allowed = modules_in(loader.opts.get(option) or ())
-    if names and allowed and names.isdisjoint(allowed):
-        return f"{option} leaves it out"
-    return None
-
-
-# Dropping what no refresh of Salt's drops: plain imports, and names that are gone.
-
-
-def forget_imports(opts: Opts) -> None:
-    """Drop what this process has of the synced code, if that code has changed on disk."""
+def renew_imports(opts: Opts) -> str | None:
+    """Bring this process up to the synced code on disk. Say so if a helper has to stay old."""
+    # Salt does this as it starts, but only for a folder that exists by then.
+    salt.config.insert_system_path(opts, opts["utils_dirs"])
     folder = os.path.join(opts["extension_modules"], "")
-    stamp = code_stamp(folder)
-    if _stamps.get(folder) == stamp:
-        return
+    now = _versions(folder)
+    before = _renewed.get(folder, {})
+    if folder in _renewed and now == before:
+        return None
+    _forget_listings(folder)
     for name, members in _imports_from(folder).items():
-        if "__salt_loader__" not in members:
+        if "__salt_loader__" not in members and _is_loaders(name):  # It is part of a package.
             _unimport(name)
         # Our own public names are not spelled out in our source.
-        elif not name.endswith(".module.saltutil"):
+        elif _is_loaders(name) and not name.endswith(".module.saltutil"):
             _drop_removed_names(members, folder)
-    _forget_listings(folder)
-    _stamps[folder] = stamp
+
+    changed = _changed(before, now)
+    # A helper whose file is seen here for the first time may have been imported from that very
+    # file. So it is no fault if that one can run only once in a process.
+    outdated = _with_importers(folder, changed & before.keys())
+    errors = _import_again(folder, _with_importers(folder, changed))
+    stuck = sorted(errors.keys() & outdated)
+    _renewed[folder] = {**now, **{unit: set() for unit in stuck}}
+    if not stuck:
+        return None
+    return (
+        f"the old _{stuck[0]} stays in use, because the new one raises {errors[stuck[0]]}. "
+        "If it can run only once in a process, the minion needs a restart"
+    )
+
+
+def _versions(folder: str) -> Versions:
+    versions: Versions = {}
+    for path, status in _files(folder):
+        version = path.removeprefix(folder), status.st_size, status.st_mtime_ns
+        versions.setdefault(_unit_of(folder, path), set()).add(version)
+    return versions
+
+
+def _changed(before: Versions, now: Versions) -> set[str]:
+    return {unit for unit in {*before, *now} if before.get(unit) != now.get(unit)}
+
+
+def _with_importers(folder: str, changed: Collection[str]) -> set[str]:
+    """Add the helpers whose source imports a changed one. They may hold its old values."""
+    imported: dict[str, set[str]] = {}
+    for name, members in _imports_from(folder).items():
+        path = pathlib.Path(_location(members))
+        if not _is_loaders(name):
+            words = imported.setdefault(_unit(folder, members), set())
+            source = path.read_text(errors="replace") if path.is_file() else ""
+            for line in re.findall(r".*import.*", source):
+                words.update(re.findall(r"\w+", line))
+    stale = set(changed)
+    while True:
+        helpers = [unit for unit in stale if unit in imported or unit.startswith("utils/")]
+        names = {unit.partition("/")[2] for unit in helpers}
+        importers = {unit for unit in imported if imported[unit] & names}
+        if importers <= stale:
+            return stale
+        stale |= importers
+
+
+def _import_again(folder: str, stale: Collection[str]) -> dict[str, str]:
+    """Replace the *stale* helpers. One that raises keeps its old code, as in stock Salt.
+
+    Return the name of each one's exception. They go in the order in which their imports ended, so
+    what one of them imports is ready by then.
+    """
+    old: dict[str, dict[str, Any]] = {}
+    for name, members in _imports_from(folder).items():
+        unit = _unit(folder, members)
+        if unit in stale and not _is_loaders(name):
+            old[unit] = {**old.pop(unit, {}), name: sys.modules.pop(name)}
+    errors = {}
+    for unit, modules in old.items():
+        # Salt's loader puts a module's own folder on the path while it loads.
+        beside = os.path.join(folder, unit.partition("/")[0])
+        sys.path.append(beside)
+        try:
+            for name in modules:
+                _import_if_there(name)
+        except (Exception, SystemExit) as exc:
+            log.warning("Keeping the imported _%s: it raises %s", unit, type(exc).__name__)
+            errors[unit] = type(exc).__name__
+            sys.modules.update(modules)
+        finally:
+            sys.path.remove(beside)
+    return errors
+
+
+def _import_if_there(name: str) -> None:
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError as exc:
+        if not f"{name}.".startswith(f"{exc.name}."):
+            raise
 
 
 def restart_needed(opts: Opts) -> str | None:
@@ -318,12 +261,30 @@ def _imports_from(folder: str) -> dict[str, dict[str, Any]]:
     found = {}
     for name, module in sys.modules.copy().items():
         members = getattr(module, "__dict__", {})
-        # A package without an __init__.py has a path, but no file.
-        paths = [members.get("__file__"), *getattr(members.get("__path__"), "_path", ())]
-        synced = any(str(path).startswith(folder) for path in paths)
-        if synced and not name.startswith("_saltutil_wait_"):
+        if _location(members).startswith(folder) and not name.startswith("_saltutil_wait_"):
             found[name] = members
     return found
+
+
+def _location(members: dict[str, Any]) -> str:
+    # A package without an __init__.py has a path, but no file.
+    paths = getattr(members.get("__path__"), "_path", None) or [""]
+    return str(members.get("__file__") or paths[0])
+
+
+def _unit(folder: str, members: dict[str, Any]) -> str:
+    return _unit_of(folder, _location(members))
+
+
+def _unit_of(folder: str, path: str) -> str:
+    form, _, rest = path.removeprefix(folder).partition(os.sep)
+    first = rest.partition(os.sep)[0]
+    return f"{form}/{first.partition('.')[0]}"
+
+
+def _is_loaders(name: str) -> bool:
+    """Tell a module that Salt's loader has loaded from a helper that was imported."""
+    return ".ext." in name or "__salt_loader__" in getattr(sys.modules.get(name), "__dict__", {})
 
 
 def _unimport(name: str) -> None:

@@ -2,6 +2,9 @@
 
 Salt only logs a source that breaks. And it reads the grains before it fetches the pillar, so a
 grain that reads the pillar is always one refresh behind.
+
+A source that breaks is a fault only if a grain that the minion holds would go because of it. A
+file of the configuration is one if it has broken since the minion's grains were read.
 """
 
 from __future__ import annotations
@@ -12,71 +15,80 @@ import logging
 import os
 import pathlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import salt.config
 import salt.grains.extra
 import salt.loader
+import salt.payload
 import salt.utils.platform
 import salt.utils.yaml
 from salt.exceptions import SaltConfigurationError
 from salt.loader.lazy import LazyLoader
 
 from . import _saltutil_salt_contract as contract
+from ._saltutil_core_changes import changed_grains, differs
+from ._saltutil_core_faults import Fault, describe, raised_at
+from ._saltutil_core_notes import Note, read_note, write_note
 from ._saltutil_core_protocol import Grains, Opts, Pillar
-from ._saltutil_core_report import Note, changed_keys, differs, read_note, snapshot, write_note
-from ._saltutil_salt_code import code_stamp, describe
+from ._saltutil_salt_code import code_stamp
 from ._saltutil_salt_loader import WatchedData, copy_opts, watched, with_globals
 
 log = logging.getLogger(__name__)
 
-GRAINS_FAILED = "the grains could not be read: "
+# The option in which the hook tells its jobs when the daemon's grains were read.
+READ_AT = "__saltutil_wait_grains_read_at"
 
 _MAX_FAULTS = 10
 _MAX_COMPILES = 4
-# Sources are named after their modules, which cannot have these names.
+# Sources are named after their modules and functions, which cannot have these names.
 _CONFIG = "the configuration"
 _PROXY = "the proxy"
-_RETIRED = "no source any more"
-
-
-class Manner(NamedTuple):
-    """How to read the grains."""
-
-    force: bool = False  # The caller wants the grains themselves, so the grains cache will not do.
-    lenient: bool = False  # What was broken already is no fault. Only a loss is.
-    on_trial: bool = False  # They may never go live, so neither Salt's cache nor our notes change.
-
-
-class Reading(NamedTuple):
-    """The grains, or why they could not be read in full."""
-
-    grains: Grains
-    fault: str | None = None
-    # All that broke reads the pillar, so a new one may cure it. The grains then have old values.
-    curable: bool = False
-    # The grains of the sources that read the pillar, or None if no source does.
-    from_pillar: list[str] | None = None
-
-    @property
-    def incurable_fault(self) -> str | None:
-        return None if self.curable else self.fault
 
 
 class Breakage(NamedTuple):
     """A source of grains that did not work."""
 
-    source: str
+    source: str  # A function such as "rack.position", or a whole module such as "rack".
     message: str
-    raised: bool  # Otherwise it lacks a library, which is normal on a mixed fleet.
+    path: str = ""  # Of its code, if it is a custom grain.
+    in_a_grain: bool = False
+
+    @property
+    def module(self) -> str:
+        return self.source.partition(".")[0]
+
+    def covers(self, source: str) -> bool:
+        return self.source in (source, source.partition(".")[0]) or source == self.module
+
+
+class Reading(NamedTuple):
+    """The grains, or why they could not be read in full. What would be lost has its old value."""
+
+    grains: Grains
+    fault: Fault | None = None
+    reads_pillar: bool = False
+    curable: bool = False  # All that is to blame reads the pillar, so a new one may cure it.
+    blamed: Sequence[Breakage] = ()
+    harmless: Sequence[Breakage] = ()
+    time: float = 0  # When the read began.
+
+    @property
+    def incurable_fault(self) -> Fault | None:
+        return None if self.curable else self.fault
 
 
 class Settling:
-    """Brings grains and pillar into agreement. *read* reads the grains by a given pillar."""
+    """Brings grains and pillar into agreement.
 
-    def __init__(self, read: Callable[[Pillar], Reading], pillar: Pillar) -> None:
-        self.reading = read(pillar)
+    *read* reads the grains by a given pillar. Their *reading* by the first *pillar* may be in hand.
+    """
+
+    def __init__(
+        self, read: Callable[[Pillar], Reading], pillar: Pillar, reading: Reading | None = None
+    ) -> None:
+        self.reading = reading or read(pillar)
         self._read = read
         self._pillar = pillar
         self._compiles = 0
@@ -85,111 +97,143 @@ class Settling:
         """Take the pillar that was compiled from ``reading``, and read again what depends on it."""
         self._compiles += 1
         old = self.reading
-        if old.from_pillar is None or not differs("pillar", self._pillar, pillar):
+        if not old.reads_pillar or not differs("pillar", self._pillar, pillar):
             return False
         new = self._read(pillar)
-        names = {*old.from_pillar, *(new.from_pillar or ())}
-        before = {name: old.grains.get(name) for name in names}
-        after = {name: new.grains.get(name) for name in names}
-        gained = any(before[name] is None and after[name] is not None for name in names)
+        changed = changed_grains(old.grains, new.grains)
+        if changed:
+            # What has changed even by the old pillar, as a clock does, is not the new one's doing.
+            restless = changed_grains(old.grains, self._read(self._pillar).grains)
+            changed = [name for name in changed if name not in restless]
+        gained = any(old.grains.get(name) is None for name in changed)
         # The master targets by the grains of the last compile. So it is sent none that come of a
         # broken pillar, unless they are new, and may be just what that pillar lacks.
         if pillar.get("_errors") and not gained:
             return False
         self.reading = new
         self._pillar = pillar
-        changed = changed_keys(snapshot({"grains": before}), snapshot({"grains": after}))["grains"]
         if new.incurable_fault or not changed:
             return False
         if self._compiles < _MAX_COMPILES:
             return True
-        fault = (
+        cause = (
             f"the grains and the pillar do not settle: after {self._compiles} compiles, each still "
             f"changes the other (grains: {', '.join(changed)})"
         )
-        self.reading = Reading(new.grains, fault)
+        self.reading = Reading(new.grains, Fault(cause))
         return False
 
 
-def read_grains(opts: Opts, proxy: LazyLoader | None, manner: Manner, pillar: Pillar) -> Reading:
-    """Read the grains anew, by *pillar*, and leave *opts* as they are."""
-    # First, because Salt ends the process if its main configuration file does not parse.
-    main_faults, file_faults = _file_faults(opts)
-    if main_faults or (file_faults and not manner.lenient):
-        return Reading({}, _summary([*main_faults, *file_faults]))
+def read_grains(
+    opts: Opts, proxy: LazyLoader | None, pillar: Pillar, force: bool, on_trial: bool = False
+) -> Reading:
+    """Read the grains anew, by *pillar*, and leave *opts* as they are.
 
-    watch = _Watch(opts, pillar)
-    if manner.on_trial:
-        watch.opts["grains_cache"] = False
-    # Cached grains that came of a pillar would not follow the new one. So the cache is used only
-    # for code of which no grain was seen to read the pillar.
-    cacheable: Note = {}
-    if opts.get("grains_cache"):
-        cacheable = {"code": [code_stamp(opts["extension_modules"])]}
-    grains = watch.read(proxy, force=manner.force or read_note(opts, "cacheable") != cacheable)
-    if not file_faults:  # A file may have broken after that check, and before Salt came to it.
-        main_faults, file_faults = _file_faults(opts)
-        file_faults += main_faults
-    gave = {source: sorted(names) for source, names in watch.gave.items()}
-    from_pillar = None
-    if watch.readers:
-        from_pillar = [name for source in watch.readers for name in gave.get(source, ())]
-
-    held = opts.get("grains") or {}
-    lost = set(held).difference(grains)
-    known = read_note(opts, "grains")
-    strict = manner.force and not manner.lenient
-    faults = harmful(watch.broken, gave, known, lost, strict)
-    if lost or not manner.lenient:
-        faults += [Breakage(_CONFIG, message, True) for message in file_faults]
-    if faults:
-        if not manner.on_trial:  # Salt may just have cached the incomplete grains.
-            drop_grains_cache(opts)
-        curable = all(each.source in watch.readers for each in faults)
-        grains.update({name: held[name] for name in lost})
-        return Reading(grains, _summary([each.message for each in faults]), curable, from_pillar)
-
-    if manner.lenient:
-        for message in (*file_faults, *(each.message for each in watch.broken if each.raised)):
-            log.warning("Going on, because no grain is lost by it: %s", message)
-    if gave and not manner.on_trial:
-        write_note(opts, "cacheable", {} if watch.readers else cacheable)
-        if manner.force or known or watch.broken:
-            note: Note = {each.source: [] for each in watch.broken}
-            note.update(gave)
-            # The daemon has these until its next refresh, which must blame no source for them.
-            note[_RETIRED] = sorted(map(str, lost))
-            write_note(opts, "grains", note)
-    return Reading(grains, from_pillar=from_pillar)
-
-
-def harmful(
-    broken: list[Breakage], gave: Note, known: Note, lost: set[str], strict: bool
-) -> list[Breakage]:
-    """Choose the breakages that fail a refresh.
-
-    Those are the ones that cost grains and, if *strict*, all that raised. *gave* has the grains
-    that each source gives now, and *known* those of the last good read. *lost* are the grains in
-    force that are gone; a source that is not known may have given them.
+    With *force*, Salt's grains cache will not do. Grains that are *on_trial* may never go live,
+    so neither that cache nor our notes change.
     """
-    unexplained = lost.difference(*known.values())
-    chosen = []
-    for each in broken:
-        used_to_give = set(known.get(each.source, unexplained))
-        missing = used_to_give.difference(gave.get(each.source, ()))
-        if missing or (strict and each.raised):
-            chosen.append(each)
-    return chosen
+    # First, because Salt ends the process if its main configuration file does not parse.
+    files = _Files(opts)
+    if files.faults:
+        return Reading(dict(opts.get("grains") or {}), _summary(files.faults))
+    watch = _Watch(opts, pillar, on_trial)
+    watch.read(proxy, force or not _cache_is_safe(opts))
+    # Again, because a file may have broken after that check, and before Salt came to it.
+    reading = _judge(opts, watch, _Files(opts))
+    if not on_trial:
+        _remember(opts, watch, reading)
+    return reading
+
+
+def _judge(opts: Opts, watch: _Watch, files: _Files) -> Reading:
+    held = opts.get("grains") or {}
+    lost = set(held).difference(watch.grains)
+    known = read_note(opts, "grains") if lost else {}
+    blamed = [each for each in watch.broken if is_to_blame(each, lost, known, files.edited)]
+    harmless = [each for each in watch.broken if each not in blamed]
+    reads_pillar = bool(watch.readers)
+    reading = Reading(watch.grains, reads_pillar=reads_pillar, harmless=harmless, time=watch.time)
+    others = [*files.faults, *_unsendable(opts, watch.grains)]
+    if not blamed and not others:
+        return reading
+    return reading._replace(
+        grains={**watch.grains, **{name: held[name] for name in lost}},
+        fault=_summary([*map(_sentence, blamed), *others], of_a_file=bool(blamed)),
+        curable=not others and all(each.module in watch.readers for each in blamed),
+        blamed=blamed,
+    )
+
+
+def is_to_blame(broken: Breakage, lost: Collection[str], known: Note, edited: bool) -> bool:
+    """Tell whether one of the *lost* grains, which the minion holds now, has come from *broken*.
+
+    *known* has the grains that each source was seen to give. Where that is silent, only a file of
+    grains that was *edited* can account for a loss, and not if the broken code names that grain.
+    """
+    for name in lost:
+        sources = [source for source in known if name in known[source]]
+        if any(map(broken.covers, sources)):
+            return True
+        if not sources and (not edited or str(name) in _code_at(broken.path)):
+            return True
+    return False
+
+
+def _code_at(path: str) -> str:
+    if not os.path.isfile(path):
+        return ""
+    return pathlib.Path(path).read_text(errors="replace")
+
+
+def _unsendable(opts: Opts, grains: Grains) -> list[str]:
+    """Name the grains that would fail every request for a pillar, which carries them."""
+    if opts["file_client"] == "local":
+        return []
+    faults = []
+    for name, value in grains.items():
+        try:
+            salt.payload.dumps({name: value})
+        except (TypeError, ValueError):
+            faults.append(f"the grain {name} holds a value that Salt cannot serialise")
+    return faults
+
+
+def _remember(opts: Opts, watch: _Watch, reading: Reading) -> None:
+    if reading.fault:
+        drop_grains_cache(opts)  # Salt may just have cached the incomplete grains.
+        return
+    if not watch.gave:  # They have come from that cache.
+        return
+    for each in reading.harmless:
+        if each.in_a_grain:  # Salt's own line does not say that it was no reason to fail.
+            log.warning("Going on, because no grain is lost by it: %s", _sentence(each))
+    write_note(opts, "cacheable", {} if watch.readers else _cache_key(opts))
+    # The daemon holds the grains that have just gone until its own read, which asks after them too.
+    gone = set(opts.get("grains") or ()).difference(watch.grains)
+    note = {source: set(names) for source, names in watch.gave.items()}
+    for source, names in read_note(opts, "grains").items():
+        note.setdefault(source, set()).update(gone.intersection(names))
+    write_note(opts, "grains", {source: sorted(names) for source, names in note.items() if names})
+
+
+def _cache_is_safe(opts: Opts) -> bool:
+    """Cached grains would not follow a new pillar. So no grain of this code may read it."""
+    return read_note(opts, "cacheable") == _cache_key(opts)
+
+
+def _cache_key(opts: Opts) -> Note:
+    if not opts.get("grains_cache"):
+        return {}
+    return {"code": [code_stamp(opts["extension_modules"])]}
 
 
 def volatile_grains(opts: Opts, proxy: LazyLoader | None) -> list[str]:
     """Name the grains that differ on every read. The reads are a second apart, so clocks show."""
-    manner = Manner(force=True, lenient=True, on_trial=True)
     pillar = opts.get("pillar") or {}
-    first = read_grains(opts, proxy, manner, pillar).grains
+    first = read_grains(opts, proxy, pillar, force=True, on_trial=True).grains
     time.sleep(1)
-    second = read_grains(opts, proxy, manner, pillar).grains
-    return changed_keys(snapshot({"grains": first}), snapshot({"grains": second}))["grains"]
+    second = read_grains(opts, proxy, pillar, force=True, on_trial=True).grains
+    return changed_grains(first, second)
 
 
 def drop_grains_cache(opts: Opts) -> None:
@@ -200,49 +244,81 @@ def drop_grains_cache(opts: Opts) -> None:
             log.error("Could not remove the grains cache: %s", exc)
 
 
-def _summary(faults: list[str]) -> str:
-    return GRAINS_FAILED + "; ".join(faults[:_MAX_FAULTS])
+def _sentence(broken: Breakage) -> str:
+    if not broken.path:
+        return broken.message
+    return f"_grains/{os.path.basename(broken.path)} {broken.message}"
+
+
+def _summary(faults: list[str], of_a_file: bool = False) -> Fault:
+    text = "the grains could not be read: " + "; ".join(faults[:_MAX_FAULTS])
+    return Fault(text, "file" if of_a_file else "other")
 
 
 class _Watch:
     """One read of the grains by Salt, and what each of their sources did in it."""
 
-    def __init__(self, opts: Opts, pillar: Pillar) -> None:
+    def __init__(self, opts: Opts, pillar: Pillar, on_trial: bool) -> None:
+        self.time = time.time()
+        self.grains: Grains = {}
         self.gave: dict[str, set[str]] = collections.defaultdict(set)
         self.broken: list[Breakage] = []
-        self.readers: set[str] = set()  # The custom sources that have read the pillar.
+        self.readers: set[str] = set()  # The custom modules that have read the pillar.
         self._pillar = WatchedData(pillar)
+        self._loader: LazyLoader | None = None  # With a hit in the grains cache, Salt builds none.
+        self._failed_imports: dict[str, Exception] = {}
         # A copy, because Salt puts the configuration's grains into opts["grains"] along the way.
-        self.opts = copy_opts(opts, pillar=self._pillar)
+        self._opts = copy_opts(opts, pillar=self._pillar)
+        if on_trial:
+            self._opts["grains_cache"] = False
 
-    def read(self, proxy: LazyLoader | None, force: bool) -> Grains:
-        loaders: list[LazyLoader] = []  # With a hit in the grains cache, Salt builds none.
-
+    def read(self, proxy: LazyLoader | None, force: bool) -> None:
         def grain_funcs(*args: object, **kwargs: object) -> LazyLoader:
-            loaders.append(watched(salt.loader.grain_funcs(*args, **kwargs), self._saw_grain))
-            return loaders[-1]
+            self._loader = watched(salt.loader.grain_funcs(*args, **kwargs), self._saw_grain)
+            return self._loader
 
         if proxy is not None:
             proxy = watched(proxy, self._saw_proxy)
         read = with_globals(salt.loader.grains, grain_funcs=grain_funcs)
-        grains: Grains = read(self.opts, force, proxy=proxy)
-        for loader in loaders:
-            contract.confirm(contract.GRAINS_ARE_WATCHED, self.gave)
-            self.gave[_CONFIG].update(map(str, self.opts["grains"]))
-            self._note_failed_imports(loader)
-        return grains
+        self.grains = read(self._opts, force, proxy=proxy)
+        if self._loader is None:
+            return
+        contract.confirm(contract.GRAINS_ARE_WATCHED, self.gave)
+        self.gave[_CONFIG].update(map(str, self._opts["grains"]))
+        for module in self._loader.file_mapping:
+            error = self._failed_imports.get(module) or self._loader.missing_modules.get(module)
+            path = self._custom_path(module)
+            if path and isinstance(error, BaseException):
+                self.broken.append(
+                    Breakage(module, describe(error, path, bool(self.readers)), path)
+                )
+
+    def _custom_path(self, module: str) -> str | None:
+        assert self._loader is not None
+        path = self._loader.file_mapping.get(module, [""])[0]
+        return path if path and self._loader.mod_type_check(path) == "ext" else None
 
     def _saw_grain(self, function: Callable[..., object], result: object) -> None:
-        module = function.__module__ or ""
-        source = module.partition(".grains.")[2]
-        custom = ".ext." in module
-        if self._pillar.was_read() and custom:
-            self.readers.add(source)
+        was_read = self._pillar.was_read()
+        # Salt keeps only a text of some errors in an import, which runs as a method of Python's.
+        importing = getattr(getattr(function, "__self__", None), "name", None)
+        if importing and isinstance(result, Exception):
+            self._failed_imports[importing.rpartition(".")[2]] = result
+        module = (function.__module__ or "").partition(".grains.")[2].partition(".")[0]
+        name = getattr(function, "__name__", "")
+        path = self._custom_path(module)
+        if was_read and path:
+            self.readers.add(module)
         if isinstance(result, Mapping):
-            self.gave[source].update(map(str, result))
-        elif isinstance(result, Exception) and custom and _is_grain(function):
-            name = getattr(function, "__name__", "")
-            self._note_error(source, f"the custom grain {source}.{name}", result)
+            self.gave[f"{module}.{name}"].update(map(str, result))
+        elif isinstance(result, Exception) and path and _is_grain(function):
+            # Never its text: a grain is handed other grains, which may have come from the pillar.
+            error = type(result).__name__ + raised_at(result, path)
+            grain = f"the custom grain {module}.{name}"
+            message = f"is broken: {grain} raised {error}; see the minion log"
+            is_grain = not name.startswith("_")
+            source = f"{module}.{name}" if is_grain else module
+            self.broken.append(Breakage(source, message, path, in_a_grain=is_grain))
 
     def _saw_proxy(self, function: Callable[..., object], result: object) -> None:
         if getattr(function, "__name__", "") != "grains":
@@ -250,18 +326,9 @@ class _Watch:
         if isinstance(result, Mapping):
             self.gave[_PROXY].update(map(str, result))
         elif isinstance(result, Exception):
-            self._note_error(_PROXY, "the proxy's grains function", result)
-
-    def _note_error(self, source: str, name: str, error: Exception) -> None:
-        message = f"{name} raised {type(error).__name__}; see the minion log"
-        self.broken.append(Breakage(source, message, raised=True))
-
-    def _note_failed_imports(self, loader: LazyLoader) -> None:
-        for source, (path, *_) in loader.file_mapping.items():
-            error = loader.missing_modules.get(source)
-            if isinstance(error, BaseException) and loader.mod_type_check(path) == "ext":
-                message = f"_grains/{os.path.basename(path)} {describe(error, self._pillar)}"
-                self.broken.append(Breakage(source, message, not isinstance(error, ImportError)))
+            error = type(result).__name__
+            message = f"the proxy's grains function raised {error}; see the minion log"
+            self.broken.append(Breakage(_PROXY, message))
 
 
 def _is_grain(function: Callable[..., object]) -> bool:
@@ -274,35 +341,65 @@ def _is_grain(function: Callable[..., object]) -> bool:
     return True
 
 
-def _file_faults(opts: Opts) -> tuple[list[str], list[str]]:
-    """Check the files that Salt rereads for their grains: the main one, and all the others."""
-    if "conf_file" not in opts:
-        return [], []
-    main = opts["conf_file"]
-    faults = []
+class _Files:
+    """The files that Salt rereads for their grains. It skips one that is broken."""
 
-    def read(path: str) -> Opts:
+    def __init__(self, opts: Opts) -> None:
+        self.faults: list[str] = []
+        self.edited = False  # A file with grains in it has changed since the held ones were read.
+        self._since = opts.get(READ_AT) or _changed_at(opts["pidfile"])
+        if "conf_file" in opts:
+            self._check_configuration(opts)
+            self._check_static_file(opts)
+
+    def _check_configuration(self, opts: Opts) -> None:
+        main = opts["conf_file"]
+        config = self._read(main, is_main=True) if os.path.isfile(main) else {}
+        include = with_globals(salt.config.include_config, _read_conf_file=self._read)
+        include(config.get("default_include", opts["default_include"]), main, verbose=False)
+        include(config.get("include"), main, verbose=False)
+
+    def _read(self, path: str, is_main: bool = False) -> Opts:
         try:
             config: Opts = salt.config._read_conf_file(path)
         except SaltConfigurationError:
-            faults.append(f"{path} is not a valid configuration file; see the minion log")
+            fault = f"{path} is not a valid configuration file; see the minion log"
+            if is_main:
+                self.faults.append(fault)
+            else:
+                self._note(path, fault)
             return {}
+        if config.get("grains") and not isinstance(config["grains"], dict):
+            self._note(path, f"{path} does not hold 'name: value' pairs under grains")
+        elif "grains" in config:
+            self._note(path, None)
         return config
 
-    config = read(main) if os.path.isfile(main) else {}
-    if faults:
-        return faults, []
-    include = with_globals(salt.config.include_config, _read_conf_file=read)
-    include(config.get("default_include", opts["default_include"]), main, verbose=False)
-    include(config.get("include"), main, verbose=False)
+    def _check_static_file(self, opts: Opts) -> None:
+        main = opts["conf_file"]
+        folder = main if os.path.isdir(main) else os.path.dirname(main)
+        if salt.utils.platform.is_proxy():
+            folder = os.path.join(folder, "proxy.d", opts["id"])
+        path = pathlib.Path(folder, "grains")
+        # If it was deleted, only its folder shows when.
+        self._note(str(path) if path.exists() else folder, _static_file_fault(path))
 
-    folder = main if os.path.isdir(main) else os.path.dirname(main)
-    if salt.utils.platform.is_proxy():
-        folder = os.path.join(folder, "proxy.d", opts["id"])
-    static_fault = _static_file_fault(pathlib.Path(folder, "grains"))
-    if static_fault:
-        faults.append(static_fault)
-    return [], faults
+    def _note(self, path: str, fault: str | None) -> None:
+        is_edited = _changed_at(path) > self._since
+        self.edited |= is_edited
+        if fault and is_edited:
+            self.faults.append(fault)
+        elif fault:
+            log.warning("Going on, because no grain is lost by it: %s", fault)
+
+
+def _changed_at(path: str) -> float:
+    """Return when a file was last written, renamed or given other rights, or 0 without one."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return 0
+    return max(status.st_mtime, status.st_ctime)
 
 
 def _static_file_fault(path: pathlib.Path) -> str | None:

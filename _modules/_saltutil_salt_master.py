@@ -19,9 +19,10 @@ import salt.utils.url
 from salt.exceptions import CommandExecutionError, SaltException, SaltRenderError
 from salt.utils.asynchronous import SyncWrapper
 
+from ._saltutil_core_changes import PROCESS_GRAINS, differs
 from ._saltutil_core_deadline import with_com
+from ._saltutil_core_faults import Failure, pillar_fault
 from ._saltutil_core_protocol import Grains, Opts, Pillar
-from ._saltutil_core_report import PROCESS_GRAINS, differs, is_broken_as_before, render_errors
 from ._saltutil_salt_grains import Settling
 from ._saltutil_salt_loader import Overlay, copy_opts
 from ._saltutil_salt_minion import gen
@@ -53,7 +54,7 @@ class Compiled(NamedTuple):
 
     grains: Grains
     pillars: list[Pillar]  # One for each view.
-    last: Pillar  # The master targets by this one, until it compiles again.
+    last: Pillar  # Before 3008.7 the master targets by this one, until it compiles again.
 
 
 def grains_for_job(grains: Grains, opts: Opts) -> Grains:
@@ -73,11 +74,10 @@ def settle(
     while settling.needs_another_compile(compiled.pillars[0]):
         compiled = compile_from(grains_for_job(settling.reading.grains, opts))
     for pillar in compiled.pillars:
-        errors = render_errors(pillar, full=True)
-        if errors and not (lenient and is_broken_as_before(pillar, opts.get("pillar") or {})):
-            raise CommandExecutionError(errors)
+        if fault := pillar_fault(pillar, opts.get("pillar") or {}, lenient):
+            raise Failure([fault])
     if settling.reading.fault:
-        raise CommandExecutionError(settling.reading.fault)
+        raise Failure([settling.reading.fault])
     return compiled
 
 

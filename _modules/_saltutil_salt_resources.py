@@ -21,8 +21,8 @@ from salt.loader.lazy import LazyLoader
 from salt.minion import Minion
 
 from . import _saltutil_core_protocol as protocol
+from ._saltutil_core_faults import describe
 from ._saltutil_core_protocol import Outcome
-from ._saltutil_salt_code import describe
 from ._saltutil_salt_contract import discovers_resources_first
 from ._saltutil_salt_loader import Overlay, watched, with_globals
 from ._saltutil_salt_minion import Methods
@@ -144,7 +144,7 @@ class Resources:
                 continue
             error = self._loader.missing_modules.get(kind)
             if isinstance(error, BaseException):
-                cause = describe(error, self._minion.opts.get("pillar"))
+                cause = describe(error, self._loader.file_mapping[kind][0], read_pillar=True)
                 self._faults.append(f"the module {kind} {cause}")
 
     def _watching(self, method: types.FunctionType) -> Callable[..., Any]:

@@ -2,20 +2,19 @@
 
 All of it happens in child processes that have only the candidate's code:
 
-1. Import the modules. The master targets by what it compiled last, so whatever can be refused
-   without a compile is refused first.
-2. Read the grains.
-3. Compile the pillar from them, and go round again while that changes a grain.
-4. Read the top file by both. If it now chooses other environments, stop: the plan is outdated.
-5. Load the modules by both, and check the conditions of ``expect``.
+1. Read the grains and load the modules, by the pillar that the minion has. The master targets by
+   what it compiled last, so whatever no pillar could cure is refused before any compile.
+2. Compile the pillar, and go round again while that changes a grain.
+3. Read the top file by both. If it now chooses other environments, stop: the plan is outdated.
+4. If the pillar matters to any module, load them again. Check the conditions of ``expect``.
 
 A module that does not load is then tried with the live code, to learn whether that is a loss.
+``is_fault`` has the rule.
 """
 
 from __future__ import annotations
 
 import logging
-import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -25,14 +24,18 @@ import salt.version
 from salt.exceptions import CommandExecutionError, SaltException
 from salt.loader.lazy import LazyLoader
 
-from ._saltutil_core_deadline import Timeout, announce
+from ._saltutil_core_changes import differs
+from ._saltutil_core_child import announce
+from ._saltutil_core_deadline import Timeout
+from ._saltutil_core_faults import Failure, Fault
+from ._saltutil_core_notes import read_note, write_note
 from ._saltutil_core_protocol import Grains, Opts, Pillar
-from ._saltutil_core_report import differs, read_note, write_note
-from ._saltutil_salt_code import NOT_FOR_MINIONS, SUFFIXES, Tree, Trial, code_stamp, try_loading
-from ._saltutil_salt_grains import GRAINS_FAILED, Manner, Reading, Settling, read_grains
+from ._saltutil_salt_code import SUFFIXES, Tree, code_stamp
+from ._saltutil_salt_grains import Reading, Settling, read_grains
 from ._saltutil_salt_loader import copy_opts, unmet_matches
 from ._saltutil_salt_master import (
     Compiled,
+    as_secret,
     compile_views,
     grains_for_job,
     read_top,
@@ -41,8 +44,9 @@ from ._saltutil_salt_master import (
     source_name,
 )
 from ._saltutil_salt_stack import View
-from ._saltutil_sync_install import listing
-from ._saltutil_sync_rules import loaded_as, module_name
+from ._saltutil_salt_trial import NOT_FOR_MINIONS, Module, Trial, try_loading
+from ._saltutil_sync_install import live_files
+from ._saltutil_sync_rules import loaded_as, loaders_folder, module_name
 
 log = logging.getLogger(__name__)
 
@@ -53,12 +57,14 @@ class Question(NamedTuple):
     """What is to be found out about a candidate."""
 
     forms: Sequence[str] = ()  # The module types that are synced.
-    names: Sequence[str] = ()  # The modules that expect names.
+    pushed: Sequence[str] = ()  # The synced names that the push adds or changes.
+    names: Sequence[str] = ()  # The synced names that expect has.
     matches: Sequence[str] = ()
-    manner: Manner = Manner()
+    force_grains: bool = False
     grains: Grains | None = None  # If given, they stand in for those that the code would read.
     views: Sequence[View] = ()  # The pillars, if the function has any. The first one is judged by.
     clean_cache: bool = False
+    lenient: bool = False  # A pillar that has the very errors of the held one is no fault.
     # If not, nothing is compiled unless a grain, a module or an unmet name may depend on it.
     must_compile: bool = True
     compiled: Compiled | None = None  # From an earlier candidate. It holds for the same grains.
@@ -69,39 +75,60 @@ class Question(NamedTuple):
 class Verdict(NamedTuple):
     """What was found out."""
 
-    faults: Sequence[str] = ()
+    faults: Sequence[Fault] = ()
     # The grains, and each view's pillar. None unless all that the function refreshes was fetched.
     data: Compiled | None = None
     environments: list[str] | None = None  # What the top file chooses, if it was read.
     trials: Mapping[str, Trial] = {}
     unmet: Sequence[str] = ()
     newly_not_loaded: Sequence[str] = ()
+    reading: Reading = Reading({})
+
+    @property
+    def broken(self) -> list[str]:
+        return sorted(name for name, trial in self.trials.items() if trial.raises)
+
+    @property
+    def needs_pillar(self) -> bool:
+        """Tell whether another pillar could lead to another verdict."""
+        by_a_module = any("pillar" in trial.reads for trial in self.trials.values())
+        return by_a_module or self.reading.reads_pillar
 
     def not_loaded(self, forms: Collection[str]) -> dict[str, str]:
         """Give the reasons of the modules of *forms* that do not load, and of all that are new."""
         return {
             name: trial.reason
             for name, trial in self.trials.items()
-            if trial.reason and (_form_of(name) in forms or name in self.newly_not_loaded)
+            if trial.reason and (name.partition(".")[0] in forms or name in self.newly_not_loaded)
         }
 
 
-class Modules:
-    """The modules that Salt's loader would find in a folder of synced code."""
+def is_fault(now: Trial, before: Trial | None, pushed: bool) -> bool:
+    """Tell whether a module that does not load is a reason to refuse. A new one has no *before*.
+
+    It is if it loads now, and would raise or lack an import. And it is if it raises, and this push
+    adds or changes it. One that declines never is, and nor is one that was broken already.
+    """
+    # What a grain that raises would lose is weighed by the grains themselves.
+    would_be_lost = before is not None and before.reason is None and not now.in_a_grain
+    if now.raises:
+        return would_be_lost or pushed
+    return would_be_lost and now.lacks_import
+
+
+class Modules(dict[str, Module]):
+    """The modules that Salt's loaders would find in a folder of synced code, by their keys."""
 
     def __init__(self, folder: str) -> None:
-        self.paths: dict[str, str] = {}  # Of each module, as the file server has it.
+        super().__init__()
         # For each synced name, the module whose loading decides. A helper has its package's.
         self._deciders: dict[str, str] = {}
-        forms = os.listdir(folder) if os.path.isdir(folder) else []
-        for form in forms:
-            if not form.startswith("."):
-                for relative in listing(os.path.join(folder, form)):
-                    self._add(form, relative)
+        for path in live_files(folder):
+            self._add(path)
 
     def deciding(self, names: Sequence[str]) -> set[str]:
         """Return the modules that have to load for the synced *names* to be there."""
-        return self.paths.keys() & {self._deciders.get(name, "") for name in names}
+        return self.keys() & {self._deciders.get(name, "") for name in names}
 
     def unmet(self, names: Sequence[str], trials: Mapping[str, Trial]) -> list[str]:
         """Return those of *names* that are missing or do not load, each with the reason."""
@@ -113,14 +140,16 @@ class Modules:
                 unmet.append(f"{name} ({reason})")
         return unmet
 
-    def _add(self, form: str, relative: str) -> None:
-        module = loaded_as(relative)
-        if module:
-            self.paths[f"{form}.{module}"] = f"_{form}/{relative}"
-            self._deciders[f"{form}.{module}"] = f"{form}.{module}"
-        if relative.endswith(SUFFIXES):
-            package = relative.partition("/")[0].partition(".")[0]
-            self._deciders.setdefault(f"{form}.{module_name(relative)}", f"{form}.{package}")
+    def _add(self, path: str) -> None:
+        folder, relative = loaders_folder(path)
+        if name := loaded_as(relative):
+            module = Module(folder, name, f"_{path}")
+            self[module.key] = module
+            self._deciders[module.key] = module.key
+            self._deciders[module_name(path)] = module.key
+        elif relative.endswith(SUFFIXES):
+            package = Module(folder, relative.partition("/")[0].partition(".")[0], "")
+            self._deciders.setdefault(module_name(path), package.key)
 
 
 class Candidate:
@@ -129,7 +158,7 @@ class Candidate:
     def __init__(self, tree: Tree, on_master: bool = False) -> None:
         self.tree = tree
         self._on_master = on_master
-        self.modules = Modules(tree.folder)
+        self._modules = Modules(tree.folder)
         self._opts = tree.opts
         self._live_trials: dict[str, Trial] = {}
         # Modules that were seen to load without a look at grains or pillar. They will do so
@@ -139,61 +168,78 @@ class Candidate:
             self._stamp = code_stamp(tree.folder)
             self._proven.update(read_note(tree.opts, "loaded").get(_note_key(self._stamp), ()))
 
-    def untried(self, forms: Collection[str], names: Sequence[str]) -> list[str]:
-        """Name the modules that need a trial. A changed file may break a module of any type."""
-        needed = self.modules.deciding(names)
-        for name in self.modules.paths:
-            if name not in self._proven and (_form_of(name) in forms or not self.tree.is_live):
-                needed.add(name)
-        return sorted(n for n in needed if self._on_master or _form_of(n) not in NOT_FOR_MINIONS)
+    def untried(self, forms: Collection[str], names: Sequence[str] = ()) -> list[Module]:
+        """Return the modules that need a trial. A changed file may break a module of any type."""
+        needed = self._modules.deciding(names)
+        for key, module in self._modules.items():
+            if key not in self._proven and (module.form in forms or not self.tree.is_live):
+                needed.add(key)
+        modules = [self._modules[key] for key in sorted(needed)]
+        return [each for each in modules if self._on_master or each.form not in NOT_FOR_MINIONS]
 
     def judge(self, question: Question) -> Verdict:
         """Answer *question*. This changes nothing, and raises only at the deadline."""
         try:
-            if question.views and not self.tree.is_live:
-                imports = self._with_faults(self._import(question), question)
-                if imports.faults:
-                    return imports
-            return self._with_faults(self._examine(question), question)
+            if self.tree.lacks_proxy and question.grains is None:
+                question = question._replace(grains=self._grains_with_proxy(question))
+            return self._judge(question)
         except Timeout:
             raise
         except CommandExecutionError as exc:
-            return Verdict(faults=[str(exc)])
+            return Verdict(faults=Failure.of(exc).faults)
 
     def remember(self, verdict: Verdict, stamp: str | None = None) -> None:
-        """Note what was proven, once this is the live code. *stamp* is that after an install."""
+        """Once this is the live code, log what is broken in it, and note what was proven.
+
+        *stamp* is that after an install.
+        """
+        for name in verdict.broken:
+            fault = self._fault(name, verdict.trials[name])
+            log.warning("Going on, because it is no loss: %s", fault.text)
         proven = {name for name, trial in verdict.trials.items() if trial == Trial()}
         if proven:
             key = _note_key(stamp or self._stamp)
             write_note(self._opts, "loaded", {key: sorted(proven | self._proven)})
 
-    def _import(self, question: Question) -> Verdict:
-        """Find the modules that fail as they are imported, which no grain or pillar can cure."""
-        names = self.untried(question.forms, question.names)
-        # A grain's own faults are weighed by the grains that they cost, and named as such.
-        names = [name for name in names if _form_of(name) != "grains"]
-        trials = self.tree.run(try_loading, names, False, waiting_for="the modules to load")
-        return Verdict(trials={n: t for n, t in trials.items() if not t.imported and not t.reads})
+    def _judge(self, question: Question) -> Verdict:
+        modules = self.untried(question.forms, question.names)
+        # Step 1 stands apart only where it can spare a compile.
+        if not question.views or (question.must_compile and self.tree.is_live):
+            return self._weighed(self._examine(question, modules), question)
 
-    def _examine(self, question: Question) -> Verdict:
-        if self.tree.lacks_proxy and question.grains is None:
-            question = question._replace(grains=self._grains_with_proxy(question.manner))
-        names = self.untried(question.forms, question.names)
-        try:
-            return self.tree.run(_examine, question, names, waiting_for=READING_GRAINS)
-        except CommandExecutionError as exc:
-            if not str(exc).startswith(GRAINS_FAILED) or not self._learn_about_live_grains():
-                raise
-        return self.tree.run(_examine, question, names, waiting_for=READING_GRAINS)
+        without_pillar = question._replace(views=(), matches=(), environments=None)
+        first = self._examine(without_pillar, modules)._replace(data=None)
+        first = first._replace(faults=[] if first.reading.curable else first.faults)
+        settled = {name: trial for name, trial in first.trials.items() if not trial.reads}
+        certain = {name: trial for name, trial in settled.items() if trial.is_final}
+        if self._weighed(first._replace(trials=certain), question).faults:
+            return self._weighed(first._replace(trials=settled), question)
 
-    def _grains_with_proxy(self, manner: Manner) -> Grains:
+        unmet = self._modules.unmet(question.names, first.trials)
+        if not (question.must_compile or first.needs_pillar or unmet):
+            return self._weighed(first, question)
+        if not first.needs_pillar:
+            settled = dict(first.trials)
+            modules = []
+        second = self._examine(question, modules, first.reading)
+        return self._weighed(second._replace(trials={**settled, **second.trials}), question)
+
+    def _examine(
+        self, question: Question, modules: list[Module], reading: Reading | None = None
+    ) -> Verdict:
+        verdict = self.tree.run(_examine, question, modules, reading, waiting_for=READING_GRAINS)
+        if verdict.reading.blamed and self._learn_about_live_grains():
+            return self.tree.run(_examine, question, modules, None, waiting_for=READING_GRAINS)
+        return verdict
+
+    def _grains_with_proxy(self, question: Question) -> Grains:
         """Read the grains with the live code, which alone has the proxy's connection."""
         if not self.tree.is_live:
             return dict(self._opts["grains"])
-        pillar = self._opts.get("pillar") or {}
-        reading = self.tree.run_with_proxy(read_grains, manner, pillar, waiting_for=READING_GRAINS)
+        arguments = self._opts.get("pillar") or {}, question.force_grains
+        reading = self.tree.run_with_proxy(read_grains, *arguments, waiting_for=READING_GRAINS)
         if reading.incurable_fault:
-            raise CommandExecutionError(reading.incurable_fault)
+            raise Failure([reading.incurable_fault])
         return reading.grains
 
     def _learn_about_live_grains(self) -> bool:
@@ -204,33 +250,41 @@ class Candidate:
         if self.tree.is_live:
             return False
         known = read_note(self._opts, "grains")
-        manner = Manner(force=True, lenient=True)
         pillar = self._opts.get("pillar") or {}
-        self.tree.live().run(read_grains, manner, pillar, waiting_for=READING_GRAINS)
+        self.tree.live().run(read_grains, pillar, True, waiting_for=READING_GRAINS)
         return read_note(self._opts, "grains") != known
 
-    def _with_faults(self, verdict: Verdict, question: Question) -> Verdict:
+    def _weighed(self, verdict: Verdict, question: Question) -> Verdict:
         """Decide which of the modules that do not load are new, and which of them are faults."""
-        trials = dict(verdict.trials)
-        if self.tree.lacks_proxy:
-            # It may have raised only because it looked for the connection.
-            trials = {name: t for name, t in trials.items() if not (t.raises and t.imported)}
-        if self._on_master:
-            # It may have raised only because it looked for a minion's data, options or functions.
-            trials = {name: t for name, t in trials.items() if not t.may_lack_data}
+        trials = {
+            name: trial
+            for name, trial in verdict.trials.items()
+            if not self._may_be_unfair(self._modules[name], trial)
+        }
         failing = {name: trial for name, trial in trials.items() if trial.reason}
         before = self._trials_before(failing, verdict)
+        pushed = self._modules.deciding(question.pushed)
+        named = {f"grains.{each.module}" for each in verdict.reading.blamed if verdict.faults}
         faults = []
         newly_not_loaded = []
         for name, trial in failing.items():
-            synced = _form_of(name) in question.forms
-            if is_fault(trial, before.get(name), strict=synced and not question.manner.lenient):
+            if is_fault(trial, before.get(name), name in pushed) and name not in named:
                 faults.append(self._fault(name, trial))
-            elif trial.raises:
-                log.warning("Going on, because it is no loss: %s", self._fault(name, trial))
-            if name not in before or not before[name].reason:
+            is_news = name in pushed if trial.in_a_grain else not before.get(name, Trial()).reason
+            if is_news:
                 newly_not_loaded.append(name)
-        return verdict._replace(faults=faults, trials=trials, newly_not_loaded=newly_not_loaded)
+        return verdict._replace(
+            faults=[*faults, *verdict.faults],
+            trials=trials,
+            unmet=[*self._modules.unmet(question.names, trials), *verdict.unmet],
+            newly_not_loaded=newly_not_loaded,
+        )
+
+    def _may_be_unfair(self, module: Module, trial: Trial) -> bool:
+        """Tell whether a ``__virtual__`` may have raised only for lack of what it will be given."""
+        if self.tree.lacks_proxy or module.form in NOT_FOR_MINIONS:
+            return trial.raises and trial.imported
+        return self._on_master and trial.may_lack_data
 
     def _trials_before(self, failing: dict[str, Trial], verdict: Verdict) -> dict[str, Trial]:
         """Try the *failing* modules as the minion has them now. A new module has no trial."""
@@ -239,33 +293,17 @@ class Candidate:
         if self.tree.is_live and verdict.data and not _is_news(verdict.data, self._opts):
             return failing
         live = self.tree.live()
-        names = sorted(failing.keys() & Modules(live.folder).paths.keys())
-        untried = [name for name in names if name not in self._live_trials]
+        held = Modules(live.folder)
+        untried = [held[name] for name in failing if name in held and name not in self._live_trials]
         if untried:
             self._live_trials.update(live.run(try_loading, untried, waiting_for="the live modules"))
         return self._live_trials
 
-    def _fault(self, name: str, trial: Trial) -> str:
+    def _fault(self, name: str, trial: Trial) -> Fault:
+        path = self._modules[name].path
         if trial.lacks_import:
-            return f"{self.modules.paths[name]} loads now, but would fail to import: {trial.reason}"
-        return f"{self.modules.paths[name]} {trial.reason}"
-
-
-def is_fault(now: Trial, before: Trial | None, strict: bool) -> bool:
-    """Tell whether a module that does not load is a reason to refuse. A new one has no *before*.
-
-    A module that declines never is. One that lacks an import is if it used to load. One that
-    raises is unless it did so already; and if *strict*, even then.
-    """
-    if now.lacks_import:
-        return before is not None and before.reason is None
-    if now.raises:
-        return strict or before is None or not before.raises
-    return False
-
-
-def _form_of(name: str) -> str:
-    return name.partition(".")[0]
+            return Fault(f"{path} loads now, but would fail to import: {trial.reason}", "file")
+        return Fault(f"{path} {trial.reason}", "file")
 
 
 def _note_key(stamp: str) -> str:
@@ -282,42 +320,50 @@ def _is_news(data: Compiled, opts: Opts) -> bool:
 # All that follows runs in the child process.
 
 
-def _examine(opts: Opts, proxy: LazyLoader | None, question: Question, names: list[str]) -> Verdict:
-    settling = Settling(
-        lambda pillar: _read(opts, proxy, question, pillar), opts.get("pillar") or {}
-    )
-    reading = settling.reading
-    if reading.incurable_fault or (reading.fault and not question.views):
-        raise CommandExecutionError(reading.fault)
-    data = Compiled(grains_for_job(reading.grains, opts), [], {})
+def _examine(
+    opts: Opts,
+    proxy: LazyLoader | None,
+    question: Question,
+    modules: list[Module],
+    reading: Reading | None,
+) -> Verdict:
+    """Take the steps that *question* has. The *reading* of step 1 may be in hand."""
 
-    if question.views and not question.must_compile and reading.from_pillar is None:
-        # The daemon is about to compile. A second compile is worth it only if it can matter.
-        verdict = _load(_with_data(opts, data), proxy, question, names)
-        reads_pillar = any("pillar" in trial.reads for trial in verdict.trials.values())
-        if not reads_pillar and not verdict.unmet:
-            return verdict
-    if question.views:
-        lenient = question.manner.lenient
-        data = settle(opts, settling, lambda grains: _compile(opts, question, grains), lenient)
+    def read(pillar: Pillar) -> Reading:
+        if question.grains is not None:
+            return Reading(question.grains)
+        announce(READING_GRAINS)
+        return read_grains(opts, proxy, pillar, question.force_grains, on_trial=True)
+
+    def compile_from(grains: Grains) -> Compiled:
+        return _compile(opts, question, grains)
+
+    settling = Settling(read, opts.get("pillar") or {}, reading)
+    data = Compiled(grains_for_job(settling.reading.grains, opts), [], {})
+    if question.views and not settling.reading.incurable_fault:
+        try:
+            data = settle(opts, settling, compile_from, question.lenient)
+        except Failure as exc:
+            return Verdict(faults=exc.faults, reading=settling.reading)
+    reading = settling.reading
     future = _with_data(opts, data)
+    if reading.fault:  # The modules are tried even so, to name all that is wrong in one round.
+        return Verdict(
+            [reading.fault], trials=_load(future, proxy, modules, reading), reading=reading
+        )
 
     environments = None
     if question.environments is not None and (question.doubts_top or _is_news(data, opts)):
         environments = _environments(future)
     if environments not in (None, question.environments):
         return Verdict(data=data, environments=environments)
-
-    verdict = _load(future, proxy, question, names)
-    unmet = [*verdict.unmet, *unmet_matches(future, list(question.matches))]
-    return verdict._replace(data=data, environments=environments, unmet=unmet)
-
-
-def _read(opts: Opts, proxy: LazyLoader | None, question: Question, pillar: Pillar) -> Reading:
-    if question.grains is not None:
-        return Reading(question.grains)
-    announce(READING_GRAINS)
-    return read_grains(opts, proxy, question.manner._replace(on_trial=True), pillar)
+    return Verdict(
+        data=data,
+        environments=environments,
+        trials=_load(future, proxy, modules, reading),
+        unmet=unmet_matches(future, list(question.matches)),
+        reading=reading,
+    )
 
 
 def _compile(opts: Opts, question: Question, grains: Grains) -> Compiled:
@@ -333,7 +379,7 @@ def _compile(opts: Opts, question: Question, grains: Grains) -> Compiled:
 def _with_data(opts: Opts, data: Compiled) -> Opts:
     future = copy_opts(opts, grains=data.grains)
     if data.pillars:
-        future["pillar"] = data.pillars[0]
+        future["pillar"] = as_secret(opts, data.pillars[0])
     return future
 
 
@@ -354,7 +400,14 @@ def _environments(opts: Opts) -> list[str] | None:
     return top.environments
 
 
-def _load(opts: Opts, proxy: LazyLoader | None, question: Question, names: list[str]) -> Verdict:
-    trials = try_loading(opts, proxy, names)
-    unmet = Modules(opts["extension_modules"]).unmet(question.names, trials)
-    return Verdict(trials=trials, unmet=unmet)
+def _load(
+    opts: Opts, proxy: LazyLoader | None, modules: list[Module], reading: Reading
+) -> dict[str, Trial]:
+    """Try *modules*. One of the grains has not passed if one of its functions has raised."""
+    trials = try_loading(opts, proxy, modules)
+    reads = ("pillar",) if reading.reads_pillar else ()
+    for each in reading.harmless:
+        name = f"grains.{each.module}"
+        if each.in_a_grain and name in trials:
+            trials[name] = Trial(each.message, raises=True, reads=reads, in_a_grain=True)
+    return trials

@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import os
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import salt.utils.extmods
 from salt.exceptions import SaltException
@@ -17,11 +17,13 @@ from salt.exceptions import SaltException
 from . import _saltutil_sync_install as files
 from . import _saltutil_sync_rules as decide
 from ._saltutil_core_deadline import Deadline
+from ._saltutil_core_faults import describe
 from ._saltutil_core_protocol import Opts
-from ._saltutil_salt_code import SUFFIXES, describe, is_never_loaded
+from ._saltutil_salt_code import SUFFIXES
 from ._saltutil_salt_grains import drop_grains_cache
 from ._saltutil_salt_loader import Overlay, with_globals
 from ._saltutil_salt_master import download_error, source_name
+from ._saltutil_salt_trial import NOT_FOR_MINIONS
 from ._saltutil_sync_install import Overtaken, Workspace
 from ._saltutil_sync_source import Copy, Source
 
@@ -68,6 +70,17 @@ class Sync:
     def uninstalls(self) -> bool:
         """Tell whether ``install`` would remove files of saltutil-wait itself."""
         return any(decide.is_own(f"_{path}") for path in self.removals)
+
+    def pushed(self, held: Collection[str], own_form: str) -> list[str]:
+        """Name the modules that a push adds or changes, on a machine that *held* these paths.
+
+        A first sync has nothing to lose, and its files are no push: they may be years old.
+        """
+        first = decide.first_forms(self.forms, held, own_form)
+        return [name for name in self._arriving() if name.partition(".")[0] not in first]
+
+    def _arriving(self) -> list[str]:
+        return _module_names([*self.writes])
 
     def sync_form(
         self,
@@ -136,6 +149,7 @@ class Sync:
             failures = self.workspace.install(self.forms, changed, with_bytecode)
         except Overtaken:
             return False
+        self._tidy_as_stock_does(touched=True)
         self.errors += [f"could not put {path} back: {exc}" for path, exc in failures.items()]
         return not failures
 
@@ -233,8 +247,9 @@ class Sync:
 
     def _syntax_error(self, form: str, name: str, staged: str) -> str | None:
         path = f"_{form}/{name}"
-        module = decide.loaded_as(name)
-        in_use = module is not None and not is_never_loaded(self._opts, form, module)
+        module = decide.loaded_as(decide.loaders_folder(f"{form}/{name}")[1])
+        disabled = self._opts.get(f"disable_{form}") or ()
+        in_use = module is not None and module not in disabled and form not in NOT_FOR_MINIONS
         # A broken saltutil.py would leave the minion with no way to sync.
         checked = decide.is_own(path) or (self._check_syntax and in_use)
         if not checked or not name.endswith(".py"):
@@ -242,7 +257,7 @@ class Sync:
         try:
             compile(pathlib.Path(staged).read_bytes(), path, "exec", dont_inherit=True)
         except (SyntaxError, ValueError) as exc:
-            return f"{path} {describe(exc, None)}"
+            return f"{path} {describe(exc, path, read_pillar=False)}"
         return None
 
     def _live(self, path: str) -> str:
@@ -285,6 +300,9 @@ class StockSync(Sync):
 
     def install(self) -> None:
         """Do nothing: Salt's sync has."""
+
+    def _arriving(self) -> list[str]:
+        return self.synced
 
     def _stays(self, opts: Opts, form: str, path: str, blacklist: object) -> bool:
         """Tell whether a file of ours is still in use, although this sync did not get it."""

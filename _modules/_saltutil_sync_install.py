@@ -133,12 +133,18 @@ class Workspace:
         tree = os.path.join(self._path, "candidate")
         try:
             os.mkdir(tree)
-            kept = set(_live_files(self.folder)).difference(removals)
+            kept = set(live_files(self.folder)).difference(removals)
             for path in [*writes, *self._besides(kept, writes)]:
                 source = writes.get(path) or os.path.join(self.folder, path)
                 target = os.path.join(tree, path)
                 os.makedirs(os.path.dirname(target), exist_ok=True)
                 once_free(shutil.copy2, source, target)
+            for path in _linked_folders(self.folder):
+                target = os.path.join(tree, path)
+                # A write that goes through the link would reach the live code.
+                if not os.path.lexists(target):
+                    os.makedirs(os.path.dirname(target), exist_ok=True)
+                    os.symlink(os.path.join(self.folder, path), target)
         except FileNotFoundError:
             raise Overtaken from None
         return tree
@@ -290,13 +296,25 @@ def form_of(path: str) -> str:
     return path.partition("/")[0]
 
 
-def _live_files(folder: str) -> Iterator[str]:
-    """Yield the files that a copy needs: no workspaces, no bytecode and no dangling links."""
-    for form in os.listdir(folder):
-        if not form.startswith("."):
-            for name in listing(os.path.join(folder, form)):
-                if source_of(name) == name and os.path.isfile(os.path.join(folder, form, name)):
-                    yield f"{form}/{name}"
+def live_files(folder: str) -> Iterator[str]:
+    """Yield the synced files: no workspaces, no bytecode and no dangling links."""
+    for form in forms_in(folder):
+        for name in listing(os.path.join(folder, form)):
+            if source_of(name) == name and os.path.isfile(os.path.join(folder, form, name)):
+                yield f"{form}/{name}"
+
+
+def forms_in(folder: str) -> list[str]:
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    return [name for name in names if not name.startswith(".")]
+
+
+def _linked_folders(folder: str) -> Iterator[str]:
+    """Yield the links to folders, such as a package that was put among the helpers by hand."""
+    for form in forms_in(folder):
+        for parent, names, _ in os.walk(os.path.join(folder, form)):
+            paths = [os.path.join(parent, name) for name in names]
+            yield from (os.path.relpath(path, folder) for path in paths if os.path.islink(path))
 
 
 def _inherit_metadata(path: str, old: os.stat_result) -> None:

@@ -10,6 +10,7 @@ names here, and what they mean, stay as they are.
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterable, Mapping
 
@@ -19,15 +20,19 @@ from salt.exceptions import CommandExecutionError
 from . import _saltutil_core_expect as expect
 from . import _saltutil_salt_contract as contract
 from ._saltutil_core_deadline import Deadline
+from ._saltutil_core_faults import Failure, Fault
+from ._saltutil_core_notes import read_note, write_note
 from ._saltutil_core_protocol import Grains, Opts
-from ._saltutil_core_report import read_note, write_note
 from ._saltutil_salt_code import Tree
-from ._saltutil_salt_grains import Manner
-from ._saltutil_sync_candidate import Candidate, Question
+from ._saltutil_sync_candidate import Candidate, Question, Verdict
 from ._saltutil_sync_engine import Sync
-from ._saltutil_sync_install import Overtaken
+from ._saltutil_sync_install import Overtaken, live_files
 from ._saltutil_sync_rules import source_of
 from ._saltutil_sync_source import Source
+
+log = logging.getLogger(__name__)
+
+_WAYS_OUT = "Mend what is named, or leave it out with the master's extmod_blacklist"
 
 
 def problems() -> tuple[str, ...]:
@@ -68,7 +73,7 @@ class MasterSync(contextlib.ExitStack):
             try:
                 sync.workspace.open()
                 served = self._plan(sync)
-                self._judge(sync, deadline)
+                self._judge(sync, served, deadline)
                 self._install(sync, served, dry_run)
                 return
             except Overtaken:
@@ -100,26 +105,40 @@ class MasterSync(contextlib.ExitStack):
                 _raise_if_any(["saltenv 'base' has no files at all; is its root there?"])
         return sorted(seen.union(served) - kept)
 
-    def _judge(self, sync: Sync, deadline: Deadline) -> None:
+    def _judge(self, sync: Sync, served: list[str], deadline: Deadline) -> None:
         tree = Tree(self._opts, None, deadline, sync.build_tree())
-        reasons = {}
+        verdict = Verdict()
         if not tree.is_live:
             # Pillar is compiled with each minion's grains. The master's own stand in for those.
             grains = tree.live().run(_own_grains, waiting_for="the master's grains")
             tree.opts = {**self._opts, "grains": grains}
-            # As on a minion that did not ask to wait, what was broken already is no new fault.
-            question = Question(forms=sync.forms, manner=Manner(lenient=True), grains=grains)
+            # What was put here by hand is no sign of an earlier sync.
+            held = set(live_files(sync.workspace.folder)).intersection(served)
+            question = Question(sync.forms, sync.pushed(held, "runners"), grains=grains)
             verdict = Candidate(tree, on_master=True).judge(question)
-            _raise_if_any(verdict.faults)
-            self.broken = sorted(name for name, trial in verdict.trials.items() if trial.raises)
-            reasons = verdict.not_loaded(["pillar"])
-        # Salt compiles without such an ext_pillar and reports no error, so its data would vanish.
-        faults = []
-        if self._opts.get("ext_pillar"):
-            for name in tree.run(_missing_ext_pillars, waiting_for="the master's ext_pillars"):
-                reason = reasons.get(f"pillar.{name}", "it is missing, or its __virtual__ declines")
-                faults.append(f"the master's ext_pillar '{name}' would not load: {reason}")
-        _raise_if_any(faults)
+        faults = [fault.text for fault in verdict.faults]
+        missing, lost = self._failing_ext_pillars(tree)
+        for name in lost:
+            trial = verdict.trials.get(f"pillar.{name}")
+            reason = trial.reason if trial else "it is missing, or its __virtual__ declines"
+            faults.append(f"the master's ext_pillar '{name}' would not load: {reason}")
+        _raise_if_any(faults, _WAYS_OUT)
+        self.broken = sorted({*verdict.broken, *(f"pillar.{name}" for name in missing)})
+        for name in self.broken:
+            log.warning("Going on, because it is no loss: the master cannot load %s", name)
+
+    def _failing_ext_pillars(self, tree: Tree) -> tuple[list[str], list[str]]:
+        """Name the external pillars that would not load, and those of them that do now.
+
+        Salt compiles without such a one and reports no error, so its data would vanish.
+        """
+        if not self._opts.get("ext_pillar"):
+            return [], []
+        missing = tree.run(_missing_ext_pillars, waiting_for="the master's ext_pillars")
+        before = missing
+        if missing and not tree.is_live:
+            before = tree.live().run(_missing_ext_pillars, waiting_for="the master's ext_pillars")
+        return missing, [name for name in missing if name not in before]
 
     def _install(self, sync: Sync, served: list[str], dry_run: bool) -> None:
         def live(path: str) -> str:
@@ -140,9 +159,11 @@ class MasterSync(contextlib.ExitStack):
         self._sync = sync
 
 
-def _raise_if_any(faults: Iterable[str]) -> None:
-    if cause := "; ".join(faults):
-        raise CommandExecutionError(f"the master keeps the modules that it had: {cause}")
+def _raise_if_any(faults: list[str], *ways_out: str) -> None:
+    if faults:
+        raise Failure(
+            map(Fault, faults), ["So the master keeps the modules that it had", *ways_out]
+        )
 
 
 # All that follows runs in a child process.

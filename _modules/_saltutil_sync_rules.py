@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 import logging
 import os
+import re
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -106,6 +107,25 @@ def twins(paths: Collection[str], identity: Callable[[str], str]) -> dict[str, s
             if winners[place] != spelling:
                 losers.setdefault(path, winners[place])
     return losers
+
+
+def first_forms(forms: Collection[str], held: Collection[str], own_form: str) -> set[str]:
+    """Choose the module types that a machine is sent for the first time, by the *held* paths.
+
+    Before its first whole sync, a machine has at most the type that brings saltutil-wait, which is
+    *own_form*, and the grains that some minions fetch as they start.
+    """
+    held_forms = {path.partition("/")[0] for path in held}
+    if held_forms <= {own_form, "grains"}:
+        return set(forms) - held_forms
+    return set()
+
+
+def loaders_folder(path: str) -> tuple[str, str]:
+    """Split a synced path into the folder that one of Salt's loaders reads, and the rest."""
+    found = re.fullmatch(r"(resources/(?:[^/]+/)?(?:modules|states)|[^/]+)/(.*)", path, re.DOTALL)
+    assert found is not None
+    return found[1], found[2]
 
 
 def loaded_as(relative: str) -> str | None:

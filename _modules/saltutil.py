@@ -59,10 +59,10 @@ _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 _PACKAGE_PREFIX = "_saltutil_wait_"
 # They are named here because the master's file list may be too old to show them.
 _HELPERS = {
-    "core": "deadline expect protocol report",
+    "core": "changes child deadline expect faults notes protocol",
     "daemon": "connection hook queue",
-    "job": "call link stock update",
-    "salt": "bus code contract grains loader master minion resources stack",
+    "job": "call link plan report update waiting",
+    "salt": "bus code contract grains loader master minion resources stack trial",
     "sync": "candidate engine install master rules source",
 }
 # The state engine's reloads, a highstate's sync, and the one for sync_mods.
@@ -215,9 +215,11 @@ class Settings(NamedTuple):
     """The new arguments and the options of one call, checked, and with their defaults."""
 
     wait: bool
-    lenient: bool  # It waits only because of the option, so it fails only on what it would lose.
+    # It waits only because of the option, so a pillar that was broken already does not fail it.
+    lenient: bool
     timeout: float
     details: bool
+    names_grains: bool  # The caller reads the grains among the changes.
     notify: bool
     expect: list[str]
     keep: bool | None  # The saltutil.keep_last_good option.
@@ -314,7 +316,11 @@ def _settings(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) 
     else:
         wait = bool(_switch("wait", option("wait"), strict=True))
         lenient = wait
-    details = given.get("details") is not None and _flag("details", given["details"])
+    # The refresh_pillar state asks for that much, and is spared the search for volatile grains.
+    pillar_only = given.get("details") == "pillar"
+    details = pillar_only or (
+        given.get("details") is not None and _flag("details", given["details"])
+    )
     notify = given.get("notify_master") is not None and _flag(
         "notify_master", given["notify_master"]
     )
@@ -340,6 +346,7 @@ def _settings(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) 
         lenient=lenient,
         timeout=timeout,
         details=details,
+        names_grains=not pillar_only,
         notify=notify,
         expect=[] if expect is None else _helper("core_expect").parse(expect),
         keep=_switch("keep_last_good", option("keep_last_good"), strict=wait),

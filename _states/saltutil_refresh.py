@@ -173,6 +173,8 @@ def _refresh(
         return _result(name, False, _NO_MODULES)
     function = f"refresh_{what}"
     ours = {"timeout": timeout, "expect": expect}
+    # Naming the changed grains can take a second, so it is asked for only where they are shown.
+    details = "pillar" if reported == ("pillar",) else bool(reported)
     try:
         if __opts__["test"]:
             pending = __salt__["saltutil.pending"](function=function, kwarg=stock, **ours)
@@ -181,7 +183,7 @@ def _refresh(
                 return _result(name, None, f"The {what} would be refreshed", changes)
             return _result(name, True, f"Refreshing the {what} would change nothing")
         answer = __salt__[f"saltutil.{function}"](
-            wait=True, details=bool(reported), notify_master=notify_master, **ours, **stock
+            wait=True, details=details, notify_master=notify_master, **ours, **stock
         )
     except SaltException as exc:
         return _result(name, False, f"Could not refresh the {what}: {exc}")

@@ -13,6 +13,18 @@ deliver saltutil-wait:
     # A minion sends its start event a moment before it listens for jobs.
     - retry: {attempts: 3, interval: 1}
 
+{#- That has deleted the modules of other environments. Coming back in the waiting sync, they would
+    count as a push, and an old broken one among them would be refused. #}
+
+restore the other environments:
+  salt.function:
+    - name: saltutil.sync_modules
+    - tgt: {{ minion }}
+    - tgt_type: list
+    - expect_minions: True
+    - require:
+      - salt: deliver saltutil-wait
+
 sync and wait:
   salt.function:
     - name: saltutil.sync_all
@@ -23,7 +35,7 @@ sync and wait:
     # A top file whose Jinja needs a custom grain renders only once the first attempt has synced it.
     - retry: {attempts: 3, interval: 1}
     - require:
-      - salt: deliver saltutil-wait
+      - salt: restore the other environments
 
 highstate:
   salt.state:

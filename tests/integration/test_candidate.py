@@ -79,7 +79,7 @@ def test_what_is_new_among_the_modules_that_do_not_load(resync, master, minion):
     master.write("_modules/never.py", "import another_library")
     master.write("_modules/app.py", "import jsno\ndef v(): return 2")
     cause = "_modules/app.py loads now, but would fail to import: No module named 'jsno'"
-    assert minion.fail("saltutil.sync_modules", wait=True).endswith(cause)
+    assert minion.fail("saltutil.sync_modules", wait=True).startswith(f"ERROR: {cause}. So")
     master.write("_modules/app.py", "def __virtual__(): return False, 'retired'")
     details = minion.call("saltutil.sync_modules", wait=True, details=True)
     assert list(details["not_loaded"]) == ["modules.app", "modules.never"]
@@ -152,7 +152,9 @@ def test_a_trial_is_as_the_real_load(resync, master, minion):
     seen = minion.call("probe.around", "sync_all", "where")
     assert seen["grain"] == str(minion.extmods / "grains/where.py")
     details = minion.call("saltutil.sync_all", wait=True, details=True)
-    assert details["not_loaded"] == {"modules.early": "No module named '***'"}
+    assert details["not_loaded"] == {
+        "modules.early": "an import fails on line 2; see the minion log"
+    }
 
     master.deploy("_modules/app.py", "def __virtual__(): return 'file.managed' in __states__")
     assert "_modules/app.py raises NameError" in minion.fail("saltutil.sync_modules", wait=True)

@@ -11,6 +11,7 @@ import yaml
 
 from tests.lab import REPO, SALT_LINE, until, written
 from tests.lab.fleet import Fleet
+from tests.lab.pushes import RELICS
 from tests.lab.routes import needs_git
 
 EXAMPLES = REPO / "examples"
@@ -70,6 +71,9 @@ def test_a_new_minion_is_right_on_its_first_run(lab, own, tmp_path):
     master = own.master(**yaml.safe_load((EXAMPLES / "master.d/reactor.conf").read_text()))
     for name in ("reactor/start.sls", "orch/first_run.sls"):
         master.deploy(name, (EXAMPLES / name).read_text())
+    for path, code in RELICS.items():
+        master.write(path, code)
+    master.write("_modules/older.py", "print 'x'", env="prod")
     master.deploy("_grains/role.py", "def role(): return {'role': 'web'}")
     master.deploy("top.sls", "prod: {'G@role:web': [{{ grains['role'] }}]}\nbase: {'*': []}")
     master.write("app.sls", "greeting: hello {{ grains.get('role') }}", tree="pillar")

@@ -6,7 +6,6 @@ import subprocess
 import sysconfig
 
 import pytest
-import salt.version
 
 from tests.lab import until
 from tests.lab.daemons import write
@@ -38,8 +37,7 @@ def test_a_match_is_repeated_until_it_holds(resync, master, minion):
     conditions = ["G@role:web and I@tier:prod", "modules.probe"]
     before = master.compiles()
     assert minion.call("saltutil.refresh_grains", expect=conditions) is True
-    # The loader of 3008.0 reads the pillar itself, so every module seems to depend on that.
-    assert master.compiles() - before == (2 if salt.version.__version__ == "3008.0" else 1)
+    assert master.compiles() - before == 2
 
     before = master.compiles()
     gate = master.relay.hold()
@@ -48,7 +46,7 @@ def test_a_match_is_repeated_until_it_holds(resync, master, minion):
     master.pillar(tier="prod", db={"host": "db1"})
     gate.open()
     assert job.value()["changed"]["pillar"] == ["db"]
-    assert master.compiles() - before == 2
+    assert master.compiles() - before == 3
 
 
 @pytest.mark.one_line(3006)
@@ -106,17 +104,17 @@ def test_a_masterless_sync_sees_what_the_previous_state_wrote(route, own):
 
 @pytest.mark.main
 @pytest.mark.one_line(3008)
-def test_a_module_that_raises_fails_every_call_and_one_that_declines_none(resync, master, minion):
-    master.pillar(token="s3cret")
-    minion.call("saltutil.refresh_pillar", wait=True)
+def test_a_pushed_module_that_raises_fails_and_one_that_declines_does_not(resync, master, minion):
+    master.pillar(token="s3cret &")
     master.deploy("_states/bad.py", "PORT = undefined_name")
-    minion.call("saltutil.sync_states", refresh=False)
     cause = "_states/bad.py raises NameError: name 'undefined_name' is not defined"
-    for _ in range(2):
-        assert cause in minion.fail("saltutil.sync_all", wait=True)
-    master.write("_states/bad.py", "def __virtual__(): return int(__pillar__['token'])")
-    error = minion.fail("saltutil.sync_states", wait=True)
-    assert "_states/bad.py raises ValueError" in error and "s3cret" not in error
+    assert cause in minion.fail("saltutil.sync_all", wait=True)
+    quoting = "def __virtual__(): raise OSError(urllib.parse.quote(__pillar__['token']))"
+    master.write("_states/bad.py", f"import urllib.parse\n{quoting}")
+    with master.tap() as heard:
+        error = minion.fail("saltutil.sync_all", wait=True, notify_master=True)
+        until(lambda: b"refresh/failed" in heard)
+    assert "_states/bad.py raises OSError on line 2" in error and b"s3cret" not in heard
 
     master.write("_states/bad.py", "def __virtual__(): return False, 'not here'")
     master.deploy("_modules/needy.py", "import x")

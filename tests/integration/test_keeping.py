@@ -72,6 +72,14 @@ def test_broken_grains_change_nothing_even_at_the_first_waiting_call(master, own
     included = write(minion.conf / "minion.d/grains.conf", "grains: {rack: r1")
     assert f"{included} is not a valid" in minion.fail("saltutil.refresh_grains", wait=True)
     assert list(kept(minion)) == ["grains"]
+    write(included, "grains: {rack: r1}")
+    minion.call("saltutil.refresh_grains", wait=True)
+    write(included, "grains:\n  - rack: r1")
+    assert f"{included} does not hold" in minion.fail("saltutil.refresh_pillar", wait=True)
+    assert minion.call("probe.grain", "rack") == "r1"
+    minion.call("saltutil.refresh_modules")
+    until(lambda: minion.call("probe.grain", "rack") is None)
+    minion.call("saltutil.refresh_grains", wait=True)  # What it has lost, it cannot lose again.
     included.unlink()
     minion.call("saltutil.refresh_modules", wait=True)
     assert kept(minion) == {}
@@ -102,13 +110,13 @@ def test_a_grains_module_that_stops_importing_has_lost_its_grains(resync, master
     minion.call("saltutil.sync_all", wait=True)
     master.write("_grains/rack.py", "import x\ndef rack(): return {'rack': 'r7'}")
     cause = "the grains could not be read: _grains/rack.py fails to import: No module named 'x'"
-    assert minion.fail("saltutil.sync_all", wait=True).endswith(cause)
+    assert cause in minion.fail("saltutil.sync_all", wait=True)
     assert minion.call("probe.grain", "rack") == "r7"
     minion.call("saltutil.sync_grains")
     until(lambda: minion.call("probe.grain", "rack") is None)
-    assert minion.fail("saltutil.refresh_pillar", wait=True).endswith(cause)
-    master.path("_grains/rack.py").unlink()
-    minion.call("saltutil.sync_all", wait=True)
+    # The loss was accepted, and the note that rack.py once gave that grain is no reason to refuse.
+    details = minion.call("saltutil.sync_all", wait=True, details=True)
+    assert details["not_loaded"]["grains.rack"] == "No module named 'x'"
 
 
 @pytest.mark.one_line(3008)
@@ -157,7 +165,7 @@ def test_a_shared_refresh_keeps_if_one_caller_waits(resync, master, minion):
 
 
 @pytest.mark.one_line(3006)
-def test_a_call_that_waits_by_the_option_fails_only_on_a_loss(master, own, tmp_path):
+def test_a_call_fails_only_on_a_loss_however_it_came_to_wait(master, own, tmp_path):
     master.write("_grains/old.py", "def old(): raise OSError('it always has')")
     master.write(
         "_grains/rack.py", f"def rack(): return {{'rack': open({str(tmp_path)!r} + '/r').read()}}"
@@ -168,11 +176,12 @@ def test_a_call_that_waits_by_the_option_fails_only_on_a_loss(master, own, tmp_p
     minion = own.minion(master, saltutil={"wait": True})
     minion.call("state.apply", "run")
     assert minion.call("match.compound", "G@role:web and G@rack:r7")
-    assert "no grain is lost by it: the custom grain old.old raised OSError" in minion.log()
+    assert "no grain is lost by it: _grains/old.py is broken: the custom grain old." in minion.log()
     minion.call("grains.delkey", "role")
     assert minion.call("probe.grain", "role") is None
-    assert list(minion.call("saltutil.sync_all", details=True)["not_loaded"]) == ["modules.old"]
-    assert "old.old raised" in minion.fail("saltutil.refresh_grains", wait=True)
+    for how in ({}, {"wait": True}):
+        not_loaded = minion.call("saltutil.sync_all", details=True, **how)["not_loaded"]
+        assert sorted(not_loaded) == ["grains.old", "modules.old"]
     rack.unlink()
     assert "rack.rack raised" in minion.fail("saltutil.refresh_grains")
     assert minion.call("probe.grain", "rack") == "r7"
@@ -185,3 +194,75 @@ def test_grains_that_each_job_rereads_are_not_said_to_be_kept(master, own):
     write(minion.conf / "grains", "colour: [teal")
     assert "is not valid YAML" in minion.fail("saltutil.refresh_grains", wait=True)
     assert kept(minion) == {}
+
+
+@pytest.mark.one_line(3008)
+def test_a_grain_that_cannot_be_sent_is_named(resync, master, minion):
+    master.deploy("_grains/odd.py", "def odd(): return {'handle': object()}")
+    assert "the grain handle holds a value" in minion.fail("saltutil.sync_all", wait=True)
+
+
+def flaky(countdown):
+    """Return an expression that is true at first, and false once the file *countdown* runs out."""
+    path = f"__import__('pathlib').Path({str(countdown)!r})"
+    return f"(lambda p: not p.exists() or p.write_text(p.read_text()[1:]))({path})"
+
+
+def test_the_old_files_come_back_if_the_daemon_keeps_its_data(resync, master, minion, tmp_path):
+    answers = tmp_path / "answers"
+    flaky_grain = tmp_path / "grain"
+
+    def push(version):
+        master.write("_utils/kit.py", f"V = {version}")
+        master.write("_modules/app.py", f"import kit\ndef v(): return [kit.V, {version}]")
+        grain = f"import kit\ndef g(): return {flaky(flaky_grain)} and {{'g': kit.V}} or 1 / 0"
+        master.deploy("_grains/g.py", grain)
+
+    def live():
+        seen = minion.call(["app.v", "probe.grain", "probe.pillar"], [], ["g"], ["password"])
+        return list(map(seen.get, ["app.v", "probe.grain", "probe.pillar"]))
+
+    def source(on_failure):
+        code = f"#!py\ndef run(): return {flaky(answers)} and {{'password': 'p'}} or {on_failure}"
+        master.write("app.sls", code, tree="pillar")
+
+    source("1 / 0")
+    push(1)
+    minion.call("saltutil.sync_all", wait=True)
+    push(2)
+    master.write("_states/added.py", "")
+    for countdown, function in ((answers, "sync_all"), (flaky_grain, "sync_utils")):
+        countdown.write_text("..")  # It answers the trial, and nobody after that.
+        assert "nothing was installed" in minion.fail(f"saltutil.{function}", wait=True)
+        countdown.unlink()
+        assert live() == [[1, 1], 1, "p"]
+        assert not (minion.extmods / "states/added.py").exists()
+
+    # This source fails without an error, first for the daemon alone and then for the trial too.
+    source("{}")
+    arguments = {"expect": "I@password:*", "timeout": 2 * minion.ample_timeout()}
+    answers.write_text("..")
+    assert "still unmet: I@password:*" in minion.fail("saltutil.sync_all", **arguments)
+    assert live() == [[1, 1], 1, "p"]
+
+
+@pytest.mark.one_line(3007)
+def test_an_unmet_expect_keeps_the_data_although_no_file_changes(resync, master, minion):
+    master.pillar(password="p")
+    timeout = minion.ample_timeout()
+    master.pillar(other="new")
+    write(minion.conf / "grains", "rack: r1")
+    error = minion.fail("saltutil.refresh_pillar", expect="I@password:*", timeout=timeout)
+    assert error.endswith("still unmet: I@password:*")
+    assert minion.call("match.compound", "I@password:p and not I@other:* and not G@rack:*")
+
+
+@pytest.mark.one_line(3006)
+def test_after_a_timeout_the_error_says_that_the_files_are_installed(resync, master, minion):
+    timeout = 2 * minion.ample_timeout()
+    master.deploy("_modules/app.py", "def v(): return 1")
+    trial, daemon = master.relay.hold(), master.relay.hold()
+    trial.open()
+    job = minion.begin("saltutil.sync_all", wait=True, timeout=timeout)
+    daemon.reached()
+    assert job.error().endswith("may still land. The new files are installed")

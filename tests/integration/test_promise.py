@@ -57,8 +57,7 @@ def test_grains_that_cannot_be_read_fail_the_call(resync, master, minion):
     cause = "the custom grain role.role raised"
     assert cause in minion.fail("saltutil.sync_grains", wait=True)
     minion.call("saltutil.sync_grains", refresh=False)
-    assert cause in minion.fail("saltutil.refresh_grains", wait=True, refresh_pillar=False)
-    assert minion.call("saltutil.refresh_pillar", wait=True) is True
+    assert minion.call("saltutil.refresh_grains", wait=True) is True
 
 
 @pytest.mark.one_line(3007)

@@ -108,8 +108,11 @@ def test_whitelist_modules(master, own):
 
 @pytest.mark.skipif(SALT_RELEASE < (3008, 7), reason="both settings came with 3008.7")
 def test_whitelisted_functions_and_a_redacted_log(master, own):
+    # Without a fork the trial is a fresh process, which has no log filter to begin with.
     allowed = ["saltutil", "test", "probe", "config", "tool.tell"]
-    minion = own.minion(master, whitelist_modules=allowed, pillar_mask_output=True)
+    minion = own.minion(
+        master, whitelist_modules=allowed, pillar_mask_output=True, multiprocessing=False
+    )
     tool = """
         import logging
         def tell():
@@ -120,7 +123,12 @@ def test_whitelisted_functions_and_a_redacted_log(master, own):
     minion.call("saltutil.sync_all", expect="modules.tool")
     master.pillar(value="s3cr3t-value")
     # With new code to try, the job's pillar is compiled in another process.
-    master.deploy("_grains/rack.py", "def rack(): return {'rack': 1}")
+    master.write("_returners/loud.py", "def __virtual__(): raise OSError(__pillar__['value'])")
+    master.deploy("_modules/picky.py", "def __virtual__(): return __salt__['file.is_link']('/')")
+    assert "picky" not in minion.fail("saltutil.sync_all", wait=True, timeout=120)
+    assert "Exception raised when processing __virtual__" in minion.log()
+    master.path("_returners/loud.py").unlink()
+    master.clear_list_cache()
     minion.call("tool.tell")
     until(lambda: "It is " in minion.log())
     assert "s3cr3t-value" not in minion.log()

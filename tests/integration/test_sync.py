@@ -87,7 +87,7 @@ def test_a_syntax_error_fails_and_keeps_the_working_copy(resync, master, minion)
     assert cause in minion.fail("saltutil.sync_modules", wait=True)
     assert minion.call("tool.says") == "works"
     assert minion.call("saltutil.sync_modules") == ["modules.tool"]
-    assert cause in minion.fail("saltutil.sync_modules", wait=True)
+    assert minion.call("saltutil.sync_modules", wait=True) == []
 
 
 @pytest.mark.file_roots

@@ -29,6 +29,23 @@ EXTRA = {
     "declines": "def __virtual__(): return False\ndef v(): return 'works'",
     "lacks an import": "import no_such_library\ndef v(): return 'works'",
 }
+# A real tree has files like these: broken for years, and called by nobody. They make no push bad.
+RELICS = {
+    "_modules/relic.py": "print 'x'",
+    "_returners/relic.py": "PORT = undefined",
+    "_grains/relic.py": "def relic(): return {'relic': open('/only/on/other/hosts').read()}",
+    "_utils/relic.py": "import sys\nsys.exit(1)",
+}
+# Salt's loader cannot take this helper on every line, and no process can run it twice.
+ONCE = """
+from __future__ import annotations
+import builtins, dataclasses
+assert not hasattr(builtins, "ran_once")
+builtins.ran_once = True
+@dataclasses.dataclass
+class Counter:
+    value: int = 0
+"""
 READS = {
     "app.v": [],
     "gated.v": [],
@@ -63,6 +80,8 @@ class Tree:
         imported = f"NAME{self.helper_name}"
         defined = "RENAMED" if self.fault == "helper is renamed alone" else imported
         files = {
+            **RELICS,
+            "_utils/once.py": ONCE,
             "_utils/kit.py": when("helper raises", "1 / 0") + f"{defined} = {self.helper}",
             "_modules/app.py": (
                 when("module raises", "PORT = undefined")
@@ -79,7 +98,7 @@ class Tree:
             ),
             "_grains/rack.py": (
                 when("grain lacks an import", "import jsno")
-                + "def rack():\n"
+                + "import once\ndef rack():\n"
                 + when("grain raises", "    1 / 0")
                 + f"    return {{'rack{self.rack_name}': 'r{self.rack}'}}"
             ),
@@ -127,6 +146,7 @@ class Pusher:
         self._live = Tree()
         self._served = {}
         self._serve(self._live)
+        minion.call("saltutil.sync_all", refresh=False)
         minion.call("saltutil.sync_all", wait=True, timeout=120)
 
     def push(self):

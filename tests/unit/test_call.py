@@ -2,24 +2,29 @@
 
 import enum
 import errno
+import itertools
 from unittest import mock
 
 import pytest
 from salt.exceptions import CommandExecutionError
 
 from _modules import _saltutil_job_call as call
-from _modules._saltutil_core_deadline import plain
+from _modules import _saltutil_job_waiting as waiting
+from _modules._saltutil_core_child import plain
+from _modules._saltutil_core_deadline import Timeout
+from _modules._saltutil_core_faults import Fault
+from _modules._saltutil_job_link import Refused
 from _modules._saltutil_job_update import Refreshed
-from _modules._saltutil_salt_code import Trial
 from _modules._saltutil_salt_grains import Reading, Settling
 from _modules._saltutil_salt_master import Compiled, Top
+from _modules._saltutil_salt_trial import Trial
 from _modules._saltutil_sync_candidate import Verdict, is_fault
 from _modules._saltutil_sync_install import Overtaken
 from _modules.saltutil import Invocation, Settings
 
 DATA = Compiled({}, [{}], {})
 GOOD = Verdict(data=DATA)
-BAD = Verdict(faults=["it is bad"])
+BAD = Verdict(faults=[Fault("it is bad", "file")])
 
 
 class World:
@@ -32,7 +37,8 @@ class World:
         self.changed = ["modules.app"]
         self.untried = []
         self.plan_faults = []
-        self.is_stocks = False
+        self.has_copied = False
+        self.refresh = mock.Mock()
         self.install = mock.Mock()
         self.job = mock.Mock(continues=False, has_own_pillar=False, has_own_pillarenv=False)
         self.job.tree.return_value.lacks_proxy = False
@@ -42,11 +48,11 @@ class World:
         link = mock.Mock()
         link.snapshot.return_value = {"pillar": {}, "grains": {}}
         link.key = b""
-        monkeypatch.setattr(call, "open_link", mock.Mock(return_value=link))
-        monkeypatch.setattr(call, "Plan", self._plan)
-        monkeypatch.setattr(call, "Candidate", self._candidate)
+        monkeypatch.setattr(waiting, "open_link", mock.Mock(return_value=link))
+        monkeypatch.setattr(waiting, "CallPlan", self._plan)
+        monkeypatch.setattr(waiting, "Candidate", self._candidate)
         monkeypatch.setattr(call, "Job", self._job)
-        monkeypatch.setattr(call.time, "sleep", lambda seconds: self.steps.append("pause"))
+        monkeypatch.setattr(waiting.time, "sleep", lambda seconds: self.steps.append("pause"))
 
     def run(self, *verdicts, **settings):
         self.verdicts = list(verdicts)
@@ -64,7 +70,7 @@ class World:
         environments = environments or ["base"]
         self.steps.append(f"plan {','.join(environments)}")
         plan = mock.Mock(result=["modules.app"], faults=self.plan_faults, top=Top(environments))
-        plan.configure_mock(doubt=None, suspects_top_file=False, is_stocks=self.is_stocks)
+        plan.configure_mock(doubt=None, suspects_top_file=False, has_copied=self.has_copied)
         plan.request.return_value = {
             "steps": ["pillar_refresh"],
             "clean_cache": False,
@@ -72,6 +78,7 @@ class World:
         }
         plan.sync = mock.Mock(changed_modules=self.changed, synced=self.changed, removed=[])
         plan.sync.configure_mock(errors=[], forms=["modules"], install=self._install)
+        plan.sync.undo = lambda: self.steps.append("undo") or True
         return plan
 
     def _candidate(self, tree):
@@ -88,6 +95,7 @@ class World:
 
     def _refresh(self, link, request, data):
         self.steps.append("refresh")
+        self.refresh()
         return Refreshed([], [])
 
 
@@ -109,19 +117,21 @@ def test_a_dry_run_is_the_same_without_the_last_steps(world):
 
 @pytest.mark.parametrize("dry_run", [False, True])
 def test_a_bad_push_is_refused_with_the_way_out(world, dry_run):
-    with pytest.raises(CommandExecutionError, match=r"keep_last_good: False.*it is bad$"):
+    with pytest.raises(
+        CommandExecutionError, match=r"^it is bad. So nothing was .*blacklist.*wait=False"
+    ):
         world.run(BAD, dry_run=dry_run)
     assert world.steps == ["plan base", "judge"]
 
 
 def test_without_keeping_it_is_installed_and_still_fails(world):
-    with pytest.raises(CommandExecutionError, match=r"^it is bad$"):
+    with pytest.raises(CommandExecutionError, match=r"^it is bad. The new files are installed$"):
         world.run(BAD, keep=False)
     assert world.steps == ["plan base", "judge", "install", "refresh"]
 
 
 def test_a_sync_that_has_failed_is_not_worth_judging(world):
-    world.plan_faults = ["a file did not arrive"]
+    world.plan_faults = [Fault("a file did not arrive")]
     with pytest.raises(CommandExecutionError, match="a file did not arrive"):
         world.run()
     assert world.steps == ["plan base"]
@@ -158,7 +168,7 @@ def test_nothing_is_installed_while_expect_is_unmet(world):
 
 
 def test_what_stocks_sync_has_copied_is_refreshed_while_expect_is_unmet(world):
-    world.is_stocks = True
+    world.has_copied = True
     world.run(GOOD._replace(unmet=["modules.late (not yet)"]), GOOD, expect=["modules.late"])
     assert world.steps[:5] == ["plan base", "judge", "install", "refresh", "pause"]
 
@@ -182,6 +192,32 @@ def test_a_call_that_is_overtaken_judges_again(world):
     assert world.steps == ["plan base", "judge", "plan base", "judge", "install", "refresh"]
 
 
+def refused(**answer):
+    return Refused([Fault("it has failed")], [answer], 1)
+
+
+@pytest.mark.parametrize(
+    ("error", "said"),
+    [
+        (refused(unchanged=True), "So nothing was installed"),
+        (refused(unchanged=False), "The new files are installed"),
+        (refused(), "The new files are installed"),
+        (Timeout("it has failed"), "The new files are installed"),
+    ],
+)
+def test_the_old_files_come_back_only_if_the_daemon_is_known_to_be_as_it_was(world, error, said):
+    world.refresh.side_effect = error
+    with pytest.raises(CommandExecutionError, match=f"^it has failed. {said}"):
+        world.run(GOOD)
+    assert ("undo" in world.steps) == ("nothing" in said)
+
+
+def test_a_rollout_is_not_told_of_ways_out_that_it_lacks(world):
+    with pytest.raises(CommandExecutionError, match="nothing was installed") as raised:
+        world.run(BAD, served={})
+    assert "wait=False" not in str(raised.value)
+
+
 def test_a_full_disk_is_the_machines_fault(world):
     world.install.side_effect = OSError(errno.ENOSPC, "No space left on device")
     with pytest.raises(CommandExecutionError, match=r"^this machine reports.*No space left"):
@@ -195,21 +231,22 @@ DECLINES = Trial("why")
 
 
 @pytest.mark.parametrize(
-    ("now", "before", "lenient_fault", "strict_fault"),
+    ("now", "before", "unchanged", "pushed"),
     [
         (DECLINES, LOADS, False, False),
         (LACKS, LOADS, True, True),
         (LACKS, LACKS, False, False),
         (LACKS, None, False, False),
         (RAISES, LOADS, True, True),
-        (RAISES, None, True, True),
-        (RAISES, DECLINES, True, True),
+        (RAISES, None, False, True),
+        (RAISES, DECLINES, False, True),
         (RAISES, RAISES, False, True),
+        (RAISES._replace(in_a_grain=True), LOADS, False, True),
     ],
 )
-def test_which_modules_are_faults(now, before, lenient_fault, strict_fault):
-    assert is_fault(now, before, strict=False) is lenient_fault
-    assert is_fault(now, before, strict=True) is strict_fault
+def test_which_modules_are_faults(now, before, unchanged, pushed):
+    assert is_fault(now, before, pushed=False) is unchanged
+    assert is_fault(now, before, pushed=True) is pushed
 
 
 def settled(read, compile_from, held):
@@ -223,7 +260,7 @@ def settled(read, compile_from, held):
 
 
 def zone(pillar):
-    return Reading({"zone": pillar.get("zone")}, from_pillar=["zone"])
+    return Reading({"zone": pillar.get("zone")}, reads_pillar=True)
 
 
 def test_grains_that_read_no_pillar_are_read_once():
@@ -235,8 +272,8 @@ def test_grains_that_read_no_pillar_are_read_once():
     [
         ({"zone": "a"}, "a", 1, 1),
         ({"zone": "a", "other": 1}, "a", 1, 2),
-        ({"zone": "b"}, "b", 2, 2),
-        ({"_errors": ["broken"]}, "a", 1, 2),
+        ({"zone": "b"}, "b", 2, 3),
+        ({"_errors": ["broken"]}, "a", 1, 3),
     ],
 )
 def test_what_settling_costs(pillar, grain, compiles, reads):
@@ -246,7 +283,20 @@ def test_what_settling_costs(pillar, grain, compiles, reads):
 
 def test_settling_gives_up_and_names_no_value():
     reading, compiles, _ = settled(zone, lambda grains: {"zone": f"{grains['zone']}s3cret"}, {})
-    assert compiles == 4 and "do not settle" in reading.fault and "s3cret" not in reading.fault
+    assert compiles == 4 and "do not settle" in reading.fault.text
+    assert "s3cret" not in reading.fault.text
+
+
+def test_a_clock_beside_a_token_is_no_circle():
+    ticks = itertools.count()
+
+    def read(pillar):
+        return Reading({"zone": pillar["zone"], "now": next(ticks)}, reads_pillar=True)
+
+    reading, compiles, _ = settled(
+        read, lambda _: {"zone": "a", "token": next(ticks)}, {"zone": "a"}
+    )
+    assert (reading.fault, compiles) == (None, 1)
 
 
 def test_users_data_becomes_plain():

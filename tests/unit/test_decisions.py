@@ -8,8 +8,8 @@ from salt.exceptions import SaltInvocationError
 
 from _modules import _saltutil_core_expect as expect
 from _modules import _saltutil_job_link as masters
-from _modules._saltutil_salt_grains import Breakage, harmful
-from _modules._saltutil_sync_rules import Rules, deletable, loaded_as
+from _modules._saltutil_salt_grains import Breakage, is_to_blame
+from _modules._saltutil_sync_rules import Rules, deletable, first_forms, loaded_as
 
 OWN = ["saltutil.py", "_saltutil_old.py"]
 
@@ -76,7 +76,7 @@ def test_which_masters_count(origin, outcomes, satisfied, failure):
     needed = masters.needed_connections([{"name": "a"}, {"name": "b"}], origin)
     answers = {index: answer("ab"[index], outcome) for index, outcome in outcomes.items()}
     assert masters.is_satisfied(answers, needed) is satisfied
-    assert masters.failure(answers, needed) == failure
+    assert [fault.text for fault in masters.failure(answers, needed)] == [failure] * bool(failure)
 
 
 def test_a_master_that_showed_life_is_never_skipped():
@@ -113,17 +113,32 @@ def test_what_salt_loads():
 
 
 @pytest.mark.parametrize(
-    ("raised", "known", "lost", "force", "fails"),
+    ("held", "first"),
     [
-        (False, {}, set(), True, False),
-        (False, {"m": ["rack"]}, set(), False, True),
-        (False, {}, {"rack"}, False, True),
-        (False, {"other": ["rack"]}, {"rack"}, False, False),
-        (False, {"m": []}, {"rack"}, True, False),
-        (True, {}, set(), False, False),
-        (True, {}, set(), True, True),
+        ([], "grains modules returners"),
+        (["modules/app.py"], "grains returners"),
+        (["modules/app.py", "grains/rack.py"], "returners"),
+        (["modules/saltutil.py", "states/saltutil_refresh.py"], ""),
     ],
 )
-def test_which_broken_grains_fail_a_refresh(raised, known, lost, force, fails):
-    broken = [Breakage("m", "broken", raised)]
-    assert harmful(broken, {}, known, lost, force) == broken * fails
+def test_a_first_sync_is_known_by_what_the_machine_holds(held, first):
+    assert first_forms(["grains", "modules", "returners"], held, "modules") == set(first.split())
+
+
+@pytest.mark.parametrize(
+    ("source", "lost", "known", "edited", "blamed"),
+    [
+        ("m", [], {"m.f": ["rack"]}, False, False),
+        ("m", ["rack"], {"m.f": ["rack"]}, True, True),
+        ("m.f", ["rack"], {"m": ["rack"]}, True, True),
+        ("m.old", ["rack"], {"m.f": ["rack"]}, False, False),
+        ("m", ["rack"], {"other.f": ["rack"]}, False, False),
+        ("m", ["role"], {}, False, True),
+        ("m", ["role"], {}, True, False),
+        ("m", ["rack"], {}, True, True),
+    ],
+)
+def test_which_broken_source_is_blamed(tmp_path, source, lost, known, edited, blamed):
+    path = tmp_path / "m.py"
+    path.write_text("def f(): return {'rack': 1 / 0}")
+    assert is_to_blame(Breakage(source, "raises", str(path)), lost, known, edited) is blamed

@@ -50,7 +50,7 @@ def test_only_the_salt_role_touches_private_parts():
             return node.id in ("setattr", "vars")
         if not isinstance(node, ast.Attribute) or ast.unparse(node.value) in ("self", "os"):
             return False
-        if node.attr == "_replace":  # of a named tuple
+        if node.attr in ("_asdict", "_fields", "_make", "_replace"):  # of a named tuple
             return False
         return node.attr in PRYING or (node.attr[0] == "_" and not node.attr.endswith("__"))
 

@@ -112,9 +112,15 @@ def test_a_bad_push_leaves_the_master_as_it_was(site, path, text, cause):
     assert tree(site.extmods) == before
 
 
-def test_an_ext_pillar_that_is_missing_stops_a_rollout_that_changes_no_module(site):
+def test_what_the_master_holds_broken_is_named_and_stops_nothing(site):
     site.opts["ext_pillar"] = [{"cmd_json": "true"}, {"vaullt": {}}]
-    with pytest.raises(Refusal, match="had: the master's ext_pillar 'vaullt' would not load"):
+    write(site.extmods / "pillar/by_hand.py", EXT_PILLAR)
+    site.serve("_modules/relic.py", "print 'x'")
+    assert site.sync().broken == ["modules.relic", "pillar.vaullt"]
+    site.serve("_modules/good.py", "")
+    assert site.sync().changes["synced"] == ["modules.good"]
+    site.serve("_utils/typo.py", "def (")
+    with pytest.raises(Refusal, match=r"^_utils/typo.py has a syntax error.*extmod_blacklist"):
         site.sync()
 
 

@@ -1,13 +1,6 @@
 import pytest
 
-from _modules._saltutil_core_report import (
-    changed_keys,
-    masked,
-    only_fields,
-    render_errors,
-    schedule_fields,
-    snapshot,
-)
+from _modules._saltutil_core_changes import changed_keys, only_fields, schedule_fields, snapshot
 
 
 def test_changed_keys_names_only_the_top_level():
@@ -26,28 +19,6 @@ def test_a_huge_change_still_fits_in_one_event():
     assert 0 < len(str(changed_keys(snapshot({}), after))) < 60_000
 
 
-def test_a_sound_pillar_has_no_errors():
-    assert render_errors({"a": 1}) is None
-
-
-@pytest.mark.parametrize(
-    ("error", "shown"),
-    [
-        ("Rendering SLS 'a' failed. See the log.", "Rendering SLS 'a' failed. See the log."),
-        (
-            "Rendering SLS 'a' failed, render error:\nbad; line 2\n\n---\nkey: hunter2\n---",
-            "Rendering SLS 'a' failed, render error (details in the master's log)",
-        ),
-        (
-            "Failed to load ext_pillar db: login hunter2 refused",
-            "Failed to load ext_pillar db (details in the master's log)",
-        ),
-    ],
-)
-def test_errors_lose_the_part_that_could_quote_a_value(error, shown):
-    assert render_errors({"_errors": [error]}) == f"the pillar failed to render: {shown}"
-
-
 @pytest.mark.parametrize(
     ("old", "new", "changed"),
     [
@@ -62,19 +33,6 @@ def test_errors_lose_the_part_that_could_quote_a_value(error, shown):
 def test_a_key_is_reported_when_its_value_really_changed(old, new, changed):
     before, after = (snapshot({"pillar": {"key": value}}) for value in (old, new))
     assert changed_keys(before, after)["pillar"] == ["key"] * changed
-
-
-def test_the_full_form_keeps_the_text_within_the_limits():
-    errors = {"_errors": ["Failed to load ext_pillar db: " + "x" * 999] * 99}
-    assert "db: xxx" in render_errors(errors, full=True)
-    assert len(render_errors(errors, full=True)) < 4100
-
-
-def test_pillar_values_are_masked_in_a_modules_text():
-    pillar = {"db": [{"password": "hunter2\n", "port": 5432}], "short": "in"}
-    text = "invalid literal 'hunter2\\n' at 5432"
-    assert masked(text, pillar) == "invalid literal '***' at ***"
-    assert masked("no db_hunter2", pillar) == "no db_***"
 
 
 @pytest.mark.parametrize(

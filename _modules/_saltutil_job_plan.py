@@ -1,7 +1,7 @@
-"""Let the stock function decide what is to be done, and carry out a call that does not wait.
+"""Let the stock function decide what is to be done.
 
-The stock function runs with our sync in place of Salt's, and the events that it would fire are
-held back. What it has asked for is the plan.
+It runs with our sync in place of Salt's, and the events that it would fire are held back. What it
+has asked for is the plan.
 """
 
 from __future__ import annotations
@@ -9,25 +9,22 @@ from __future__ import annotations
 import collections
 import contextlib
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import salt.utils.extmods
-from salt.exceptions import CommandExecutionError, SaltException
 
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_contract as contract
 from ._saltutil_core_deadline import Deadline
+from ._saltutil_core_faults import Fault
 from ._saltutil_core_protocol import EventData, Request
-from ._saltutil_core_report import RENDER_FAILED, short_form
-from ._saltutil_job_link import open_link
-from ._saltutil_job_update import Job
-from ._saltutil_salt_bus import fire
 from ._saltutil_salt_loader import Overlay, copy_opts
 from ._saltutil_salt_master import BROKEN_PILLAR, Top, is_rereading, read_top, recheck_top_file
 from ._saltutil_salt_stack import TOP_ENVS_KEY, Caller
 from ._saltutil_sync_engine import StockSync, Sync
-from ._saltutil_sync_install import Overtaken
+from ._saltutil_sync_install import live_files
+from ._saltutil_sync_rules import is_own
 from ._saltutil_sync_source import sees_file_server
 
 if TYPE_CHECKING:
@@ -35,11 +32,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# How often a call that does not wait plans its sync. Each time, another sync has got through.
-_MAX_PLANS = 5
 
-
-class Plan:
+class CallPlan:
     """What one run of the stock function wants done.
 
     *environments*, if given, stand in for those of the top file. With a *deadline*, the sync
@@ -69,11 +63,14 @@ class Plan:
         # A waiting call finds syntax errors, among all others, when it loads the modules.
         check_syntax = settings.notify and not settings.wait
         self.sync = kind(invocation.opts, deadline, check_syntax)
+        self._held: list[str] = []  # The synced files, as they were before the plan.
 
     def open(self) -> None:
         """Get ready to plan. This part is not for a thread that may be left behind."""
         if self._invocation.syncs and not self.is_stocks:
             self.sync.workspace.open()
+        if self._invocation.syncs and self._invocation.settings.wait:
+            self._held = list(live_files(self.sync.workspace.folder))
 
     def close(self) -> None:
         self.sync.workspace.close()
@@ -93,22 +90,38 @@ class Plan:
         if self._caller.choice and self.sync.removals:  # A highstate has chosen the environments.
             self.doubt = recheck_top_file(self._caller.choice)
         self.sync.may_delete = not self.doubt
+        if self._spares_by_doubt and invocation.settings.lenient:
+            log.warning("Modules that look stale are kept for now: %s", self.doubt)
         if self.top and not self.doubt and not self.sync.errors and not invocation.settings.wait:
             invocation.context[TOP_ENVS_KEY] = self.top.environments
 
     @property
-    def faults(self) -> list[str]:
+    def faults(self) -> list[Fault]:
         """Say what keeps this sync from being whole."""
         faults = list(self.sync.errors)
         if self.top and self.top.fault:
             faults.insert(0, self.top.fault)
-        elif self.doubt and self.sync.surplus and not faults:
-            kept = f"modules that look stale were kept: {self.doubt}"
-            if self._invocation.settings.lenient:
-                log.warning("Going on, although %s", kept)
-            else:
-                faults.append(f"{kept}. Call again")
-        return faults
+        elif self._spares_by_doubt and not self._invocation.settings.lenient:
+            faults.append(f"modules that look stale were kept: {self.doubt}. Call again")
+        return [Fault(text) for text in faults]
+
+    @property
+    def _spares_by_doubt(self) -> bool:
+        return bool(self.doubt and self.sync.surplus and not self.sync.errors)
+
+    @property
+    def has_copied(self) -> bool:
+        """Tell whether Salt's own sync has changed the live files already."""
+        return self.is_stocks and bool(self.sync.synced or self.sync.removed)
+
+    @property
+    def pushed(self) -> list[str]:
+        """Name the modules that this push adds or changes."""
+        held = self._held
+        # A rollout brings saltutil-wait ahead of its sync, so that alone shows no earlier one.
+        if self._invocation.settings.served is not None and all(is_own(f"_{p}") for p in held):
+            held = []
+        return self.sync.pushed(held, "modules")
 
     @property
     def suspects_top_file(self) -> bool:
@@ -179,102 +192,6 @@ class Plan:
         return self.top.environments
 
 
-def start(invocation: Invocation, job: Job) -> object:
-    """Sync, set the refresh off, and return as stock does."""
-    settings = invocation.settings
-    events: dict[str, EventData] = {}
-    try:
-        plan, result = _sync_at_once(invocation, job, events)
-        cause = "; ".join(plan.faults) or None
-        if cause:
-            log.error("saltutil.%s deleted nothing: %s", invocation.name, cause)
-        elif settings.notify:
-            try:
-                if _hand_over(invocation, job, plan.request()):
-                    events.clear()
-                    return result
-            except CommandExecutionError as exc:
-                cause = str(exc)
-                log.error("saltutil.%s cannot follow the refresh: %s", invocation.name, cause)
-    finally:
-        # Also after an error: whatever was synced should get loaded, as with stock Salt.
-        if events and not fire(invocation.opts, events.items()):
-            log.debug("No minion daemon took the events of saltutil.%s", invocation.name)
-    if settings.notify:
-        notify_master(invocation, job, cause)
-    return result
-
-
-def _sync_at_once(
-    invocation: Invocation, job: Job, events: dict[str, EventData]
-) -> tuple[Plan, object]:
-    """Plan and install without judging. Return the last plan and the result; collect *events*."""
-    # A file that another sync has installed first is still new to this job, and a highstate
-    # reloads its grains only if its sync reports some.
-    result = None
-    for _ in range(_MAX_PLANS):
-        with contextlib.closing(Plan(invocation, job.caller)) as plan:
-            try:
-                plan.open()
-                if invocation.settings.on_loop:
-                    # On 3008 a file client on the daemon's loop hangs at its second request.
-                    Deadline(0).run(plan.make, "the sync")
-                else:
-                    plan.make()
-                result = joined(result, plan.result)
-                planned = set(plan.sync.synced)
-                plan.sync.install()
-                return plan, _without(result, planned.difference(plan.sync.synced))
-            except Overtaken:
-                log.debug("Another sync came first. Planning saltutil.%s again", invocation.name)
-            finally:
-                events.update(plan.events)
-    plan.sync.errors.append("other syncs on this minion kept changing its modules")
-    return plan, _without(result, plan.sync.synced)
-
-
-def _hand_over(invocation: Invocation, job: Job, request: Request) -> bool:
-    """Leave the refresh, and telling the master, to the hook. False if it is not needed."""
-    request["notify"] = f"saltutil.{invocation.name}"
-    if not request["steps"]:
-        return False
-    if invocation.settings.on_loop:  # Loading saltutil.py here has installed the hook.
-        return fire(invocation.opts, [(protocol.REQUEST, protocol.stamped(request, ""))])
-    # Without wait, the sync has no limit and uses up none.
-    deadline = Deadline(invocation.settings.timeout)
-    link = open_link(invocation.opts, deadline, job.caller.in_daemon)
-    if link is None:
-        return False
-    with contextlib.closing(link):
-        link.ensure_hook()
-        link.request(request)
-    return True
-
-
-def notify_master(invocation: Invocation, job: Job, cause: str | None) -> None:
-    """Send the event of ``notify_master``: a failure if there is a *cause*."""
-    if cause and RENDER_FAILED in cause:
-        cause = short_form(cause)
-    functions = invocation.functions
-    event = protocol.master_event(invocation.opts["id"], f"saltutil.{invocation.name}", cause)
-
-    def send() -> bool:
-        if "event.fire_master" not in functions:
-            return False
-        return bool(functions["event.fire_master"](event["data"], event["tag"]))
-
-    try:
-        if job.caller.in_daemon:
-            sent = fire(invocation.opts, [("fire_master", event)])
-        else:
-            sent = Deadline(max(job.deadline.left, 1)).run(send, "the master")
-    except SaltException as exc:
-        log.error("Sending %s: %s", event["tag"], exc)
-        return
-    if not sent:
-        log.error("Could not send %s to the master", event["tag"])
-
-
 def joined(earlier: object, later: object) -> object:
     """Join two results of a stock function, so that neither's synced modules go unreported."""
     if isinstance(earlier, list) and isinstance(later, list):
@@ -282,12 +199,3 @@ def joined(earlier: object, later: object) -> object:
     if isinstance(earlier, dict) and isinstance(later, dict):
         return {key: joined(earlier.get(key), value) for key, value in later.items()}
     return later
-
-
-def _without(result: object, names: Collection[str]) -> object:
-    """Take the modules that did not arrive after all out of a stock function's result."""
-    if isinstance(result, list):
-        return [name for name in result if name not in names]
-    if isinstance(result, dict):
-        return {key: _without(value, names) for key, value in result.items()}
-    return result

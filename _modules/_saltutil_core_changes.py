@@ -1,0 +1,116 @@
+"""Tell what has changed in pillar and grains, by names and digests, and never by a value."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Container, Mapping
+
+from ._saltutil_core_child import plain
+from ._saltutil_core_protocol import Changes, Snapshot
+
+# These describe the process that reads them, not the machine.
+PROCESS_GRAINS = ("pid", "pythonpath")
+
+# The daemon is the reader of its own events, so one that overfills the socket would block it.
+_MAX_KEYS = 500
+_MAX_KEY_LENGTH = 100
+_SCHEDULE_FIELD = "schedule\0"
+
+
+def snapshot(opts: Mapping[str, object], key: bytes = b"") -> Snapshot:
+    """Digest each top-level value of pillar and grains. Give a secret *key* if it is to travel."""
+
+    def digest(value: object) -> str:
+        text = _canonical(value).encode()
+        return hashlib.blake2b(text, key=key, digest_size=8).hexdigest()
+
+    pillar = _items(opts.get("pillar"))
+    # With pillar_opts, the master echoes the grains of the process that asked.
+    echo = _items(pillar.get("master"))
+    if "grains" in echo:
+        pillar["master"] = {**echo, "grains": _machine_grains(echo["grains"])}
+    # The daemon adds fields of its own to scheduled jobs, so these are compared field by field.
+    jobs = _items(pillar.pop("schedule", None))
+    if jobs:
+        pillar["schedule"] = sorted(jobs)
+    for name, job in jobs.items():
+        fields = _items(job) or {"": job}
+        for field, value in fields.items():
+            if not field.startswith("_"):
+                pillar[_SCHEDULE_FIELD + digest((name, field))] = value
+    grains = _machine_grains(opts.get("grains"))
+    return {
+        "pillar": {name: digest(value) for name, value in pillar.items()},
+        "grains": {name: digest(value) for name, value in grains.items()},
+    }
+
+
+def schedule_fields(pillar: Mapping[str, object]) -> set[str]:
+    """Name the fields of a pillar's scheduled jobs, as a snapshot does."""
+    return set(snapshot({"pillar": {"schedule": pillar.get("schedule")}})["pillar"])
+
+
+def only_fields(live: Snapshot, sent: Container[str]) -> Snapshot:
+    """Leave out the fields that were not *sent*. The scheduler adds those at any moment."""
+    pillar = {
+        key: digest
+        for key, digest in live["pillar"].items()
+        if key in sent or not key.startswith(_SCHEDULE_FIELD)
+    }
+    return {**live, "pillar": pillar}
+
+
+def changed_keys(before: Snapshot, after: Snapshot) -> Changes:
+    """Name the top-level keys that were added, removed or changed between two snapshots."""
+    changed = {}
+    for kind, new in after.items():
+        old = before[kind]
+        # Salt takes no notice of a field that was merely removed from a scheduled job.
+        compared = {*new, *(key for key in old if not key.startswith(_SCHEDULE_FIELD))}
+        keys = {key.partition("\0")[0] for key in compared if old.get(key) != new.get(key)}
+        changed[kind] = sorted(key[:_MAX_KEY_LENGTH] for key in keys)[:_MAX_KEYS]
+    return changed
+
+
+def dropped_keys(changed: Changes, after: Snapshot) -> Changes:
+    """Name those of the *changed* keys that were removed."""
+    held = {kind: {key[:_MAX_KEY_LENGTH] for key in keys} for kind, keys in after.items()}
+    return {kind: [key for key in keys if key not in held[kind]] for kind, keys in changed.items()}
+
+
+def changed_grains(before: object, after: object) -> list[str]:
+    return changed_keys(snapshot({"grains": before}), snapshot({"grains": after}))["grains"]
+
+
+def differs(kind: str, before: object, after: object) -> bool:
+    """Tell whether a ``pillar`` or the ``grains`` have changed."""
+    changed = changed_keys(snapshot({kind: before}), snapshot({kind: after}))
+    return bool(changed[kind])
+
+
+def fingerprint(pillar: object, key: bytes) -> str:
+    """Digest a whole pillar, but for the schedule, which the daemon edits."""
+    unscheduled = {**_items(pillar), "schedule": None}
+    digests = snapshot({"pillar": unscheduled}, key)["pillar"]
+    return hashlib.sha256(_canonical(digests).encode()).hexdigest()[:16]
+
+
+def _items(value: object) -> dict[str, object]:
+    if not isinstance(value, Mapping):
+        return {}
+    return {str(plain(key)): item for key, item in value.items()}
+
+
+def _machine_grains(grains: object) -> dict[str, object]:
+    return {key: value for key, value in _items(grains).items() if key not in PROCESS_GRAINS}
+
+
+def _canonical(value: object) -> str:
+    """Spell a value out. Unlike ``==``, this tells 1 from True, and takes NaN for itself."""
+    if isinstance(value, Mapping):
+        return "{" + ",".join(sorted(map(_canonical, value.items()))) + "}"
+    if isinstance(value, (set, frozenset)):
+        return "[" + ",".join(sorted(map(_canonical, value))) + "]"
+    if isinstance(value, (list, tuple)):
+        return "[" + ",".join(map(_canonical, value)) + "]"
+    return ascii(plain(value))

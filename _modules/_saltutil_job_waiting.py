@@ -1,0 +1,415 @@
+"""A waiting call, from top to bottom.
+
+1. Plan.     Run the stock function, to learn which files would change and what it would refresh.
+2. Judge.    Try the new code with the new grains and pillar, apart from the daemon and the job.
+             A dry run stops here, and so does a call that is refused.
+3. Install.  Rename the changed files in, and delete the retired ones.
+4. Refresh.  First the daemon, then the job if it continues. If the daemon keeps what it had, the
+             old files are put back.
+5. Check.    While a condition of ``expect`` is unmet, pause and begin again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from salt.exceptions import CommandExecutionError, SaltInvocationError
+
+from . import _saltutil_core_expect as expect
+from . import _saltutil_core_protocol as protocol
+from ._saltutil_core_changes import snapshot
+from ._saltutil_core_deadline import Timeout
+from ._saltutil_core_faults import Failure, Fault
+from ._saltutil_core_protocol import Request, Snapshot
+from ._saltutil_job_link import Link, Refused, open_link
+from ._saltutil_job_plan import CallPlan
+from ._saltutil_job_report import Report
+from ._saltutil_job_update import Job, compiles, reads_grains
+from ._saltutil_salt_loader import unmet_matches, why_hopeless
+from ._saltutil_salt_master import Compiled, source_name
+from ._saltutil_salt_stack import View
+from ._saltutil_sync_candidate import Candidate, Question, Verdict
+from ._saltutil_sync_install import Overtaken
+
+if TYPE_CHECKING:
+    from .saltutil import Invocation
+
+log = logging.getLogger(__name__)
+
+
+class _Moved(Exception):
+    """By the new grains or pillar, the top file chooses other environments than the plan has."""
+
+
+class Moves:
+    """The environments that the top file has chosen by new data."""
+
+    def __init__(self) -> None:
+        self.data: Compiled | None = None  # What has led to the latest move.
+        self._chosen: list[list[str]] = []
+
+    @property
+    def latest(self) -> list[str] | None:
+        return self._chosen[-1] if self._chosen else None
+
+    def begin_again(self) -> None:
+        """Stay where the last attempt has ended, but forget its data and its way there."""
+        del self._chosen[:-1]
+        self.data = None
+
+    def follow(self, plan: CallPlan, verdict: Verdict) -> Verdict:
+        """Return the verdict on *plan*, or raise ``_Moved`` if that has to be made again."""
+        if plan.top is None or verdict.environments is None:
+            return verdict
+        # A plan that was in doubt deletes nothing, so it is made again even for the same choice.
+        if verdict.environments == plan.top.environments and not plan.doubt:
+            return verdict
+        if verdict.environments in self._chosen:
+            chosen = " and ".join(",".join(each) for each in self._chosen)
+            return Verdict([Fault(f"the top file does not settle: it chooses {chosen} in turn")])
+        self._chosen.append(verdict.environments)
+        self.data = verdict.data
+        raise _Moved
+
+
+class Attempt(NamedTuple):
+    """One way through the steps, as it stands after the first."""
+
+    plan: CallPlan
+    request: Request
+    candidate: Candidate
+    is_repeat: bool
+    is_alone: bool  # There is neither a daemon nor a rest of the job to be refreshed.
+    is_blind: bool  # It installs code whose grains cannot be read first: those of a proxy.
+
+
+def question_for(call: Invocation, job: Job, attempt: Attempt, moves: Moves) -> Question | None:
+    """Say what the job has to find out before anything changes. None leaves it to the daemon."""
+    plan, request, candidate, is_repeat, is_alone, is_blind = attempt
+    settings = call.settings
+    if plan.faults and not plan.suspects_top_file:
+        return None
+    names = expect.synced_names(settings.expect)
+    question = Question(plan.sync.forms, plan.pushed, names, force_grains=request["force_refresh"])
+    if is_blind:
+        return question
+
+    matches = expect.matches(settings.expect)
+    if not settings.dry_run:
+        matches = expect.about_data(matches) if reads_grains(request) else []
+    doubts_top = plan.suspects_top_file or moves.latest is not None
+    must_compile = bool(settings.dry_run or plan.sync.changed_modules or matches or doubts_top)
+    if reads_grains(request):
+        # These two have the data anyway, so the top file can be read by it.
+        must_compile |= call.syncs and (is_repeat or job.continues)
+        # A lone salt-call has only the pillar that it compiled as it started.
+        must_compile |= is_alone and (is_repeat or "_errors" in call.pillar)
+    # Without a daemon, nobody else would see whether the grains that were asked for are whole.
+    must_read = is_alone and request["force_refresh"]
+    if not (must_compile or must_read or names or candidate.untried(plan.sync.forms)):
+        return None
+    return question._replace(
+        matches=matches,
+        views=_views(job, settings.dry_run) if compiles(request) else (),
+        clean_cache=request["clean_cache"],
+        lenient=settings.lenient,
+        must_compile=must_compile,
+        compiled=moves.data,
+        environments=plan.top.environments if plan.top else None,
+        doubts_top=doubts_top,
+    )
+
+
+def _views(job: Job, dry_run: bool) -> list[View]:
+    """Choose the pillars to compile: the job's, and last the daemon's if that is needed."""
+    daemons = job.caller.outside.view()
+    if dry_run and not job.has_own_pillar:
+        return [daemons]
+    if dry_run or job.has_own_pillarenv or not job.continues:
+        return [*job.views(), daemons]
+    return job.views()
+
+
+class WaitingCall(contextlib.ExitStack):
+    def __init__(self, invocation: Invocation, job: Job) -> None:
+        super().__init__()
+        self._invocation = invocation
+        self._settings = invocation.settings
+        self._opts = invocation.opts
+        self._job = job
+        self._deadline = job.deadline
+        self._keeps = self._settings.keep is not False
+        self._matches = expect.matches(self._settings.expect)
+        self._moves = Moves()
+        self._report = Report(self._settings, job)
+
+    def run(self) -> object:
+        """Return once the change is live and every condition holds."""
+        self._prepare()
+        try:
+            self._repeat_until_met()
+        except CommandExecutionError as exc:
+            if not self._report.has_installed:
+                raise
+            raise Failure(Failure.of(exc).faults, ["The new files are installed"]) from exc
+        return self._report.result()
+
+    def _repeat_until_met(self) -> None:
+        began = self._deadline.elapsed
+        unmet = self._attempt(repeat=False)
+        pauses = expect.pauses()
+        while unmet:
+            expired = self._deadline.expired(f"expect; still unmet: {'; '.join(unmet)}")
+            self._pause(next(pauses), attempt_takes=self._deadline.elapsed - began)
+            if not self._deadline.left:
+                raise expired
+            began = self._deadline.elapsed
+            try:
+                unmet = self._attempt(repeat=True)
+            except Timeout as exc:
+                raise expired from exc
+
+    def _prepare(self) -> None:
+        self._job.caller.confirm()
+        for match in self._matches:
+            reason = why_hopeless(self._job.caller.outside.opts, match)
+            if reason:
+                raise SaltInvocationError(f"expect {match!r} can never hold here: {reason}")
+        # An engine starts before the minion connects, so it has to borrow a master's address.
+        if "master_uri" not in self._opts and self._opts["file_client"] != "local":
+            link = self._hooked_daemon()
+            if link is not None:
+                self._opts.update(link.master_address())
+
+    def _pause(self, seconds: float, attempt_takes: float) -> None:
+        # The last attempt begins just early enough to end in time.
+        room = self._deadline.left - 1.5 * attempt_takes
+        if room > 0:
+            time.sleep(min(seconds, room))
+        else:
+            time.sleep(self._deadline.left)
+
+    def _attempt(self, repeat: bool) -> list[str]:
+        """Go through the steps with a plan that holds. Return the conditions that are unmet."""
+        self._moves.begin_again()
+        while True:
+            plan = CallPlan(self._invocation, self._job.caller, self._deadline, self._moves.latest)
+            try:
+                with contextlib.closing(plan):
+                    return self._steps(self._plan(plan, repeat))
+            except _Moved:
+                log.debug("The top file now chooses %s. Planning again", self._moves.latest)
+            except Overtaken:
+                if not self._deadline.left:
+                    raise self._deadline.expired("another sync on this minion") from None
+
+    def _steps(self, attempt: Attempt) -> list[str]:
+        plan = attempt.plan
+        verdict = self._judge(attempt)
+        faults = [*plan.faults, *verdict.faults]
+        if faults and (self._keeps or self._settings.dry_run):
+            raise self._refusal(plan, faults)
+        if self._settings.dry_run:
+            tree = attempt.candidate.tree
+            self._report.add_prediction(plan, verdict, tree, *self._held_by_daemon())
+            return []
+        # What Salt's own sync has copied is in place, and has to go live.
+        can_hold_back = self._keeps and not plan.has_copied and not attempt.is_blind
+        if verdict.unmet and can_hold_back:
+            return list(verdict.unmet)
+        if can_hold_back and not self._job.has_own_pillar:
+            # The daemon compiles its own pillar, and a flaky source may give it another.
+            attempt.request["guards"] = expect.about_data(self._matches)
+
+        faults += self._install(attempt, verdict)
+        try:
+            self._refresh(attempt, verdict)
+        except CommandExecutionError as exc:
+            return self._after_failed_refresh(plan, verdict, faults, exc)
+        self._report.add_install(plan, verdict)
+        if faults:
+            raise Failure(faults)
+        return self._check(verdict)
+
+    # Step 1.
+
+    def _plan(self, plan: CallPlan, repeat: bool) -> Attempt:
+        plan.open()
+        # A repeat waits for something newer than the rollout knew of.
+        if self._settings.served and not repeat:
+            plan.sync.source.vouched_for = self._settings.served
+        if self._invocation.syncs:
+            source = f"the sync from {source_name(self._opts)}, which is slow or down"
+            self._deadline.run(plan.make, source)
+        else:
+            plan.make()
+        request = plan.request()
+        request["clean_cache"] |= repeat
+        request["keep"] = self._keeps
+        request["lenient"] = self._settings.lenient
+        request["expect"] = self._matches
+        request["details"] = self._settings.details
+        # Reaching for the daemon changes nothing, and finds what would fail after the install.
+        daemon = self._daemon if request["steps"] else None
+        if daemon and compiles(request) and self._opts.get("master_type") == "disable":
+            raise CommandExecutionError(protocol.MASTERLESS)
+        tree = self._job.tree(plan.sync.build_tree())
+        is_alone = reads_grains(request) and not self._job.continues and daemon is None
+        is_blind = tree.lacks_proxy and not tree.is_live and not self._settings.dry_run
+        return Attempt(plan, request, Candidate(tree), repeat, is_alone, is_blind)
+
+    # Step 2.
+
+    def _judge(self, attempt: Attempt) -> Verdict:
+        """Judge the candidate if there is anything to find out. Raise if the plan is outdated."""
+        question = question_for(self._invocation, self._job, attempt, self._moves)
+        if question is None:
+            return Verdict()
+        if attempt.is_blind:
+            log.warning(
+                "This proxy's connection cannot go into another process. So only the imports of "
+                "the new modules are judged before they are installed."
+            )
+        verdict = attempt.candidate.judge(question)
+        if verdict.faults and not verdict.data and not attempt.candidate.tree.is_live:
+            verdict = self._retreat(question, verdict)
+        attempt.plan.sync.workspace.check()
+        return self._moves.follow(attempt.plan, verdict)
+
+    def _retreat(self, question: Question, refused: Verdict) -> Verdict:
+        """See by the live code whether the new pillar takes the minion away from broken code."""
+        in_a_branch = question.environments not in (None, ["base"])
+        pillar_is_broken = any(fault.kind == "pillar" for fault in refused.faults)
+        if not in_a_branch or not question.views or pillar_is_broken:
+            return refused
+        live = Candidate(self._job.tree()).judge(question._replace(forms=(), pushed=(), names=()))
+        if live.environments in (None, question.environments):
+            return refused
+        return live
+
+    def _refusal(self, plan: CallPlan, faults: Sequence[Fault]) -> Failure:
+        """Give the cause, and then the ways out that apply."""
+        if not plan.sync.changed_modules or not self._keeps:
+            return Failure(faults)
+        sequel = ["So nothing was installed"]
+        if any(fault.kind == "file" for fault in faults):
+            sequel.append("Mend each file that is named, or leave it out with extmod_blacklist")
+        if len(plan.sync.forms) == 1:
+            sequel.append("If the push changes other module types too, use sync_all")
+        if self._settings.served is None:  # A rollout takes neither.
+            sequel.append(
+                "To install it regardless, use wait=False, or the option "
+                "saltutil.keep_last_good: False"
+            )
+        return Failure(faults, sequel)
+
+    def _held_by_daemon(self) -> tuple[Snapshot, bytes]:
+        """Return a snapshot of what the daemon holds, or else the job, and that snapshot's key."""
+        link = self._daemon
+        caller = self._job.caller
+        if link is None:
+            return snapshot(caller.outside.opts), b""
+        held = link.snapshot(str(self._opts["master"]))
+        if held is None and caller.daemon_opts is not None:  # A look need not install the hook.
+            return snapshot(caller.daemon_opts), b""
+        if held is None:
+            self._hooked_daemon()
+            held = link.snapshot(str(self._opts["master"]))
+        if held is None:
+            raise CommandExecutionError("the daemon's hook is of an older release; call again")
+        return held, link.key
+
+    # Step 3.
+
+    def _install(self, attempt: Attempt, verdict: Verdict) -> list[Fault]:
+        """Change the files. Return what has gone wrong in that."""
+        sync = attempt.plan.sync
+        if attempt.request["steps"] and sync.uninstalls:
+            self._hooked_daemon()  # The daemon can load the hook only while its files exist.
+        earlier_errors = len(sync.errors)
+        if self._keeps:
+            sync.back_up()
+        sync.install()
+        faults = [Fault(error) for error in sync.errors[earlier_errors:]]
+        # With a file missing from it, this is not the code that was judged.
+        if faults and self._keeps and sync.undo():
+            raise self._refusal(attempt.plan, faults)
+        if not sync.errors:
+            attempt.candidate.remember(verdict, sync.workspace.stamp)
+        return faults
+
+    # Step 4.
+
+    def _refresh(self, attempt: Attempt, verdict: Verdict) -> None:
+        """Make what is on disk live."""
+        if not attempt.request["steps"]:
+            return
+        data = verdict.data
+        if self._job.tree().lacks_proxy:  # Those grains were not read with the new code.
+            data = None
+        self._report.add_refresh(self._job.refresh(self._hooked_daemon(), attempt.request, data))
+
+    def _after_failed_refresh(
+        self, plan: CallPlan, verdict: Verdict, faults: list[Fault], error: Exception
+    ) -> list[str]:
+        """Put the old files back if the daemon has kept what it had. Raise, or return the unmet."""
+        faults = [*faults, *Failure.of(error).faults]
+        refused = error if isinstance(error, Refused) else None
+        is_as_it_was = bool(refused and refused.unchanged and self._keeps and self._take_back(plan))
+        if not is_as_it_was:
+            self._report.add_install(plan, verdict)
+        if refused and (unmet := [each for each in self._matches if each in refused.unmet]):
+            return unmet
+        if is_as_it_was:
+            raise self._refusal(plan, faults) from error
+        if isinstance(error, Timeout):
+            raise error
+        raise Failure(faults) from error
+
+    def _take_back(self, plan: CallPlan) -> bool:
+        if not plan.sync.changed_modules:
+            return not plan.has_copied
+        if not plan.sync.undo():
+            return False
+        # To read its grains, the daemon has imported some of the new code.
+        assert self._daemon is not None
+        self._daemon.refresh(Request(steps=[protocol.MODULES], same_grains=True), self._job.origin)
+        return True
+
+    @functools.cached_property
+    def _daemon(self) -> Link | None:
+        """Return the link to the daemon, which may have no hook yet, or None without a daemon."""
+        link = open_link(self._opts, self._deadline, self._job.caller.in_daemon)
+        if link is not None:
+            self.callback(link.close)
+        return link
+
+    def _hooked_daemon(self) -> Link | None:
+        if self._daemon is not None:
+            self._daemon.ensure_hook(before_reload=self._check_grains)
+        return self._daemon
+
+    def _check_grains(self) -> None:
+        # A daemon without the hook is about to reread its grains, and would take broken ones.
+        if self._keeps:
+            self._job.read_grains(force=False)
+
+    # Step 5.
+
+    def _check(self, verdict: Verdict) -> list[str]:
+        """Return the conditions that do not hold where the call has promised that they do."""
+        fresh = [answer for answer in self._report.answers if answer["outcome"] == protocol.FRESH]
+        denied: set[str] = set()
+        if self._job.continues or not fresh:
+            denied.update(unmet_matches(self._opts, self._matches))
+        if not self._job.has_own_pillar:
+            for answer in fresh:
+                # A hook of the first release does not judge, which is no sign that they hold.
+                denied.update(answer.get("unmet", self._matches))
+        missing = [each for each in verdict.unmet if each not in self._matches]
+        return [*missing, *(each for each in self._matches if each in denied)]

@@ -1,0 +1,70 @@
+"""What is said of an error, and what is left out."""
+
+import runpy
+
+import pytest
+
+from _modules._saltutil_core_faults import (
+    Failure,
+    describe,
+    reason_to_decline,
+    render_fault,
+)
+
+
+def test_a_sound_pillar_has_no_errors():
+    assert render_fault({"a": 1}) is None
+
+
+@pytest.mark.parametrize(
+    ("error", "shown"),
+    [
+        ("Rendering SLS 'a' failed. See the log.", "Rendering SLS 'a' failed. See the log."),
+        (
+            "Rendering SLS 'a' failed, render error:\nbad; line 2\n\n---\nkey: hunter2\n---",
+            "Rendering SLS 'a' failed, render error (details in the master's log)",
+        ),
+        (
+            "Failed to load ext_pillar db: login hunter2 refused",
+            "Failed to load ext_pillar db (details in the master's log)",
+        ),
+    ],
+)
+def test_errors_lose_the_part_that_could_quote_a_value(error, shown):
+    assert render_fault({"_errors": [error]}).text == f"the pillar failed to render: {shown}"
+
+
+def test_only_the_caller_gets_the_masters_text_and_within_the_limits():
+    failure = Failure([render_fault({"_errors": ["Failed to load db: " + "x" * 999] * 99})], ["So"])
+    assert "db: xxx" in str(failure) and len(str(failure)) < 4100
+    assert "xxx" not in failure.public and failure.public.endswith("log). So")
+
+
+@pytest.mark.parametrize(
+    ("code", "without_pillar", "with_pillar"),
+    [
+        ("int(value)", "raises ValueError: invalid", "raises ValueError on line 2; see"),
+        ("import oracledb", *["fails to import: No module named 'oracledb'"] * 2),
+        ("__import__(value)", "fails to import: No module", "fails to import: an import fails on"),
+        ("def (", *["has a syntax error on line 2"] * 2),
+        ("eval(value + '§')", "has a syntax error", "raises SyntaxError on line 2"),
+    ],
+)
+def test_an_errors_text_is_left_out_once_the_pillar_was_read(
+    tmp_path, code, without_pillar, with_pillar
+):
+    path = tmp_path / "app.py"
+    path.write_text(f"\n{code}", encoding="utf-8")
+    with pytest.raises(Exception) as raised:
+        runpy.run_path(str(path), {"value": "s3cret"})
+    assert describe(raised.value, str(path), read_pillar=False).startswith(without_pillar)
+    said = describe(raised.value, str(path), read_pillar=True)
+    assert said.startswith(with_pillar) and "s3cret" not in said
+
+
+def test_a_reason_to_decline_is_safe_if_it_stands_in_the_file(tmp_path):
+    path = tmp_path / "app.py"
+    path.write_text("def __virtual__(): return False, 'no ' 'licence'")
+    assert reason_to_decline("no licence", str(path), read_pillar=True) == "no licence"
+    assert "s3cret" not in reason_to_decline("no s3cret", str(path), read_pillar=True)
+    assert reason_to_decline("no libfoo", str(path), read_pillar=False) == "no libfoo"
