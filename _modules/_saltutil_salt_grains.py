@@ -141,7 +141,7 @@ def read_grains(
     # Again, because a file may have broken after that check, and before Salt came to it.
     reading = _judge(opts, watch, _Files(opts))
     if not on_trial:
-        _remember(opts, watch, reading)
+        _remember(opts, watch, reading, force)
     return reading
 
 
@@ -198,7 +198,7 @@ def _unsendable(opts: Opts, grains: Grains) -> list[str]:
     return faults
 
 
-def _remember(opts: Opts, watch: _Watch, reading: Reading) -> None:
+def _remember(opts: Opts, watch: _Watch, reading: Reading, force: bool) -> None:
     if reading.fault:
         drop_grains_cache(opts)  # Salt may just have cached the incomplete grains.
         return
@@ -208,10 +208,13 @@ def _remember(opts: Opts, watch: _Watch, reading: Reading) -> None:
         if each.in_a_grain:  # Salt's own line does not say that it was no reason to fail.
             log.warning("Going on, because no grain is lost by it: %s", _sentence(each))
     write_note(opts, "cacheable", {} if watch.readers else _cache_key(opts))
+    known = read_note(opts, "grains")
+    if not (force or known or watch.broken):  # A mere refresh of a sound minion leaves no file.
+        return
     # The daemon holds the grains that have just gone until its own read, which asks after them too.
     gone = set(opts.get("grains") or ()).difference(watch.grains)
     note = {source: set(names) for source, names in watch.gave.items()}
-    for source, names in read_note(opts, "grains").items():
+    for source, names in known.items():
         note.setdefault(source, set()).update(gone.intersection(names))
     write_note(opts, "grains", {source: sorted(names) for source, names in note.items() if names})
 

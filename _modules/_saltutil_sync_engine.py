@@ -76,8 +76,17 @@ class Sync:
 
         A first sync has nothing to lose, and its files are no push: they may be years old.
         """
-        first = decide.first_forms(self.forms, held, own_form)
-        return [name for name in self._arriving() if name.partition(".")[0] not in first]
+        arriving = self._arriving()
+        if decide.has_had_a_whole_sync(held, own_form):
+            return arriving
+        held_forms = set(map(files.form_of, held))
+        pushed = [name for name in arriving if name.partition(".")[0] in held_forms]
+        if "modules/saltutil.py" not in held:
+            return pushed
+        # The stock sync that has brought saltutil-wait from base has left the other environments.
+        in_base = [path.removeprefix("_") for path in self.source.listed_so_far("base")]
+        known = _module_names([*held, *in_base])
+        return [name for name in pushed if name in known]
 
     def _arriving(self) -> list[str]:
         return _module_names([*self.writes])

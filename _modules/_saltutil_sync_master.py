@@ -4,7 +4,7 @@ A master's folder also holds modules that were put there by hand. So this delete
 earlier sync of its own has seen the file server serve.
 
 The runner may be of another release than this file. It uses nothing else of ours, so the public
-names here, and what they mean, stay as they are.
+names here, and what they mean, stay as they are. ``INTERFACE`` rises whenever they gain something.
 """
 
 from __future__ import annotations
@@ -31,6 +31,8 @@ from ._saltutil_sync_rules import source_of
 from ._saltutil_sync_source import Source
 
 log = logging.getLogger(__name__)
+
+INTERFACE = 2
 
 _WAYS_OUT = "Mend what is named, or leave it out with the master's extmod_blacklist"
 

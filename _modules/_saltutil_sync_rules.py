@@ -109,16 +109,13 @@ def twins(paths: Collection[str], identity: Callable[[str], str]) -> dict[str, s
     return losers
 
 
-def first_forms(forms: Collection[str], held: Collection[str], own_form: str) -> set[str]:
-    """Choose the module types that a machine is sent for the first time, by the *held* paths.
+def has_had_a_whole_sync(held: Collection[str], own_form: str) -> bool:
+    """Tell that from the *held* paths.
 
-    Before its first whole sync, a machine has at most the type that brings saltutil-wait, which is
+    Until then, a machine has at most the module type that brings saltutil-wait, which is
     *own_form*, and the grains that some minions fetch as they start.
     """
-    held_forms = {path.partition("/")[0] for path in held}
-    if held_forms <= {own_form, "grains"}:
-        return set(forms) - held_forms
-    return set()
+    return any(path.partition("/")[0] not in (own_form, "grains") for path in held)
 
 
 def loaders_folder(path: str) -> tuple[str, str]:

@@ -96,6 +96,9 @@ class Source:
             self._listings[saltenv] = listing
         return self._listings[saltenv]
 
+    def listed_so_far(self, saltenv: str) -> list[str]:
+        return self._listings.get(saltenv, [])
+
     def environments(self) -> list[str]:
         if self._environments is None:
             self._environments = sorted(_expect_list(self.client.envs()))

@@ -40,6 +40,7 @@ _PING = Call("saltutil.find_job", ["0"])
 _TARGETS_BY_DATA = ("grain", "grain_pcre", "ipcidr", "pillar", "pillar_pcre")
 # The one file of the execution modules that the runner uses.
 _ENGINE = "_saltutil_sync_master"
+_INTERFACE = 2
 # The module types whose stock sync function is not named after their folder.
 _FOLDERS = {"proxymodules": "proxy", "eauth_tokens": "tokens"}
 
@@ -221,7 +222,9 @@ def _import_engine(opts: dict[str, Any]) -> Any:
         sys.modules.setdefault(build, package)
         # It is an older release, or a whitelist has left files out. The next may be whole.
         with contextlib.suppress(ModuleNotFoundError):
-            return importlib.import_module(f"{build}.{_ENGINE}")
+            engine = importlib.import_module(f"{build}.{_ENGINE}")
+            if getattr(engine, "INTERFACE", 1) >= _INTERFACE:
+                return engine
     raise SaltRunnerError(
         "saltutil.rollout needs the _modules folder of its own release or a later one. Serve all "
         "of it, and run 'salt-run fileserver.clear_file_list_cache'"

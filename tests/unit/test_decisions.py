@@ -9,7 +9,8 @@ from salt.exceptions import SaltInvocationError
 from _modules import _saltutil_core_expect as expect
 from _modules import _saltutil_job_link as masters
 from _modules._saltutil_salt_grains import Breakage, is_to_blame
-from _modules._saltutil_sync_rules import Rules, deletable, first_forms, loaded_as
+from _modules._saltutil_sync_engine import Sync
+from _modules._saltutil_sync_rules import Rules, deletable, loaded_as
 
 OWN = ["saltutil.py", "_saltutil_old.py"]
 
@@ -113,16 +114,20 @@ def test_what_salt_loads():
 
 
 @pytest.mark.parametrize(
-    ("held", "first"),
+    ("held", "pushed"),
     [
-        ([], "grains modules returners"),
-        (["modules/app.py"], "grains returners"),
-        (["modules/app.py", "grains/rack.py"], "returners"),
-        (["modules/saltutil.py", "states/saltutil_refresh.py"], ""),
+        ([], ""),
+        (["grains/rack.py"], ""),
+        (["modules/app.py"], "modules.in_base modules.in_prod"),
+        (["modules/saltutil.py"], "modules.in_base"),
+        (["states/saltutil_refresh.py"], "modules.in_base modules.in_prod returners.audit"),
     ],
 )
-def test_a_first_sync_is_known_by_what_the_machine_holds(held, first):
-    assert first_forms(["grains", "modules", "returners"], held, "modules") == set(first.split())
+def test_a_first_sync_is_known_by_what_the_machine_holds(held, pushed):
+    sync = Sync({"extension_modules": "extmods"}, None)
+    sync.writes = dict.fromkeys(["modules/in_base.py", "modules/in_prod.py", "returners/audit.py"])
+    sync.source.listed_so_far = lambda saltenv: ["_modules/in_base.py", "_returners/audit.py"]
+    assert sync.pushed(held, "modules") == pushed.split()
 
 
 @pytest.mark.parametrize(
