@@ -24,6 +24,7 @@ from typing import IO, Any, NamedTuple, NoReturn, TypeVar
 from salt.exceptions import CommandExecutionError
 
 from ._saltutil_core_deadline import Deadline, Timeout, with_com
+from ._saltutil_core_faults import Failure, Fault
 
 log = logging.getLogger(__name__)
 
@@ -176,7 +177,7 @@ def _listen(pipe: IO[bytes], activities: list[str]) -> Any:
             if kind == "result":
                 return content
             if kind == "error":
-                raise CommandExecutionError(content)
+                raise Failure(content)
             if kind == "activity":
                 activities.append(content)
             if kind == "log":
@@ -228,8 +229,10 @@ def _serve(task: _Task, from_parent: int, to_parent: int) -> NoReturn:
         _never_outlive(from_parent, task.seconds)
         with with_com():
             _tell_parent("result", task.function(*task.arguments))
+    except CommandExecutionError as exc:
+        _tell_parent("error", Failure.of(exc).faults)
     except BaseException as exc:
-        _tell_parent("error", _explained(exc))
+        _tell_parent("error", [Fault(_explained(exc))])
     finally:
         os._exit(0)
 
@@ -251,8 +254,6 @@ def _never_outlive(from_parent: int, seconds: float) -> None:
 
 
 def _explained(exc: BaseException) -> str:
-    if isinstance(exc, CommandExecutionError):
-        return str(exc)
     origin = traceback.extract_tb(exc.__traceback__)[-1].filename
     short = "/".join(origin.split(os.sep)[-2:])
     log.error("A child process of saltutil-wait failed", exc_info=exc)

@@ -28,7 +28,8 @@ class Fault(NamedTuple):
     """One reason to fail."""
 
     text: str
-    kind: Literal["file", "pillar", "other"] = "other"  # A "file" is one that is synced.
+    # A "file" is one that is synced. A "misfit" is a Salt that is not as we assume.
+    kind: Literal["file", "pillar", "misfit", "other"] = "other"
     detail: str | None = None  # The text with the master's own render errors.
 
 
@@ -47,6 +48,10 @@ class Failure(CommandExecutionError):  # type: ignore[misc]
         if isinstance(error, Failure):
             return error
         return cls([Fault(str(error))])
+
+    @property
+    def is_misfit(self) -> bool:
+        return any(fault.kind == "misfit" for fault in self.faults)
 
     def _joined(self, texts: Iterable[str]) -> str:
         cause = "; ".join(texts)

@@ -74,6 +74,7 @@ class Outcome(NamedTuple):
     detail: str | None = None
     unchanged: bool = False  # It has failed before any of the code, grains or pillar went live.
     unmet: tuple[str, ...] = ()  # The guards that it has failed for.
+    misfit: bool = False  # It has failed because this Salt is not as we assume.
 
 
 class Request(TypedDict, total=False):
@@ -104,6 +105,7 @@ class Done(_Done, total=False):
     dropped: Changes  # Those of the changed keys that are gone.
     unmet: list[str]
     unchanged: bool
+    misfit: bool
     fingerprint: str
 
 

@@ -20,16 +20,16 @@ from typing import NamedTuple
 from salt.minion import Minion
 
 from . import _saltutil_core_protocol as protocol
+from . import _saltutil_salt_contract as contract
 from . import _saltutil_salt_minion as private
 from ._saltutil_core_changes import schedule_fields
-from ._saltutil_core_faults import Fault, pillar_fault
+from ._saltutil_core_faults import Failure, Fault, pillar_fault
 from ._saltutil_core_protocol import Grains, Outcome, Pillar
 from ._saltutil_daemon_queue import Queue, Run
-from ._saltutil_salt_contract import BrokenAssumption
 from ._saltutil_salt_grains import READ_AT, Reading, Settling, read_grains
 from ._saltutil_salt_loader import copy_opts, unmet_matches
 from ._saltutil_salt_minion import gen, record
-from ._saltutil_salt_resources import Resources
+from ._saltutil_salt_resources import Resources, has_resources
 
 log = logging.getLogger(__name__)
 
@@ -300,7 +300,7 @@ class _PillarRefresh:
         self._begin()
         resources = Resources(self._minion)
         replaced: private.Methods = {"module_refresh": self._module_refresh}
-        if self.policy.judge:
+        if self.policy.judge and not contract.RESOURCES.broken:
             replaced.update(resources.methods())
         connected = self._minion.connected
         try:
@@ -346,6 +346,7 @@ class _PillarRefresh:
             raise _Unsettled
         self._judge_pillar(pillar)
         self._judge_grains()
+        self._judge_resources(pillar)
         connection.check_guards(self.policy, self._read.grains, pillar)
         record(self._minion).get("kept", {}).pop("pillar", None)
         if self.policy.is_staged:
@@ -372,6 +373,16 @@ class _PillarRefresh:
             raise _Refused(_outcome(fault))
         self._faults.append(fault)
 
+    def _judge_resources(self, pillar: Pillar) -> None:
+        """Where Salt's own code has to refresh them, nobody can vouch for how that goes."""
+        if not (self.policy.judge and contract.RESOURCES.broken):
+            return
+        if has_resources(self._minion.opts, pillar):
+            fault = contract.misfit(*contract.RESOURCES.broken).faults[0]
+            if self.policy.is_staged:
+                raise _Refused(_outcome(fault))
+            self._faults.append(fault)
+
     def _end(self, resources: Resources, connected: bool) -> Outcome:
         if self._stored is None:
             return _not_fetched(self._minion, connected)._replace(unchanged=self.policy.is_staged)
@@ -386,7 +397,7 @@ class _PillarRefresh:
 
 def _outcome(fault: Fault | None) -> Outcome:
     if fault:
-        return Outcome(protocol.FAILED, fault.text, fault.detail)
+        return Outcome(protocol.FAILED, fault.text, fault.detail, misfit=fault.kind == "misfit")
     return Outcome(protocol.FRESH)
 
 
@@ -400,8 +411,8 @@ def _not_fetched(minion: Minion, connected: bool) -> Outcome:
 
 def _crashed(exc: Exception) -> Outcome:
     log.error("A refresh failed", exc_info=exc)
-    if isinstance(exc, BrokenAssumption):
-        return Outcome(protocol.FAILED, str(exc))
+    if isinstance(exc, Failure):
+        return _outcome(exc.faults[0])
     # The exception's text could quote pillar, so it stays off the bus.
     return Outcome(protocol.FAILED, f"the refresh raised {type(exc).__name__}; see the minion log")
 

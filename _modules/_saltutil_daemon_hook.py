@@ -245,6 +245,7 @@ class Hook:
         if outcome.outcome != protocol.FRESH:
             done["unchanged"] = outcome.unchanged
             done["unmet"] = list(outcome.unmet)
+            done["misfit"] = outcome.misfit
         if "notify" not in request:  # Only a waiting caller may see the master's own text.
             done["detail"] = outcome.detail
         self._publish(protocol.DONE, protocol.stamped(done, data["id"]))

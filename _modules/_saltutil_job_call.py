@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
 from salt.exceptions import CommandExecutionError, SaltException, SaltInvocationError
 
+from . import _saltutil_core_expect as expect
 from . import _saltutil_core_protocol as protocol
+from . import _saltutil_salt_contract as contract
 from ._saltutil_core_deadline import Deadline
 from ._saltutil_core_faults import Failure, Fault, keep_render_errors_out_of_logs
 from ._saltutil_core_protocol import EventData, Request
@@ -22,6 +24,7 @@ from ._saltutil_job_update import Job
 from ._saltutil_job_waiting import WaitingCall
 from ._saltutil_salt_bus import fire
 from ._saltutil_salt_master import source_name
+from ._saltutil_salt_resources import has_resources
 from ._saltutil_sync_install import Overtaken
 
 if TYPE_CHECKING:
@@ -38,6 +41,7 @@ def run(invocation: Invocation) -> object:
     settings = invocation.settings
     job = Job(invocation.opts, invocation.proxy, Deadline(settings.timeout))
     try:
+        contract.require(*_needs(invocation, job))
         if not settings.wait:
             return _start(invocation, job)
         with WaitingCall(invocation, job) as call:
@@ -46,6 +50,8 @@ def run(invocation: Invocation) -> object:
         raise
     except Exception as exc:
         failure = _explained(exc, invocation)
+        if failure and failure.is_misfit and not settings.insists:
+            raise  # The call is made again, as stock would make it.
         if settings.notify:
             cause = failure.public if failure else f"an unexpected {type(exc).__name__}"
             _notify_master(invocation, job, cause)
@@ -60,6 +66,21 @@ def run(invocation: Invocation) -> object:
     if settings.notify:
         _notify_master(invocation, job, None)
     return result
+
+
+def _needs(invocation: Invocation, job: Job) -> Iterator[contract.Capability]:
+    """Yield what a call relies on besides the core."""
+    settings = invocation.settings
+    if invocation.syncs:
+        yield contract.SYNC
+    if not settings.wait:
+        return
+    if job.continues:
+        yield contract.JOB
+    if invocation.syncs or expect.synced_names(settings.expect):
+        yield contract.TRIAL
+    if invocation.name.endswith("_resources") or has_resources(invocation.opts, invocation.pillar):
+        yield contract.RESOURCES
 
 
 def _explained(exc: Exception, invocation: Invocation) -> Failure | None:

@@ -310,7 +310,7 @@ def failure(answers: Mapping[int, Done], needed: list[int]) -> list[Fault]:
     faults = []
     for each in lost:
         master = f"master {each['name']}: "
-        fault = Fault(f"{master}{each['cause']}")
+        fault = Fault(f"{master}{each['cause']}", "misfit" if each.get("misfit") else "other")
         if detail := each.get("detail"):
             fault = Fault(fault.text, "pillar", master + detail)
         faults.append(fault)

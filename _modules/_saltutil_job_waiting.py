@@ -22,6 +22,7 @@ from salt.exceptions import CommandExecutionError, SaltInvocationError
 
 from . import _saltutil_core_expect as expect
 from . import _saltutil_core_protocol as protocol
+from . import _saltutil_salt_contract as contract
 from ._saltutil_core_changes import snapshot
 from ._saltutil_core_deadline import Timeout
 from ._saltutil_core_faults import Failure, Fault
@@ -258,6 +259,8 @@ class WaitingCall(contextlib.ExitStack):
         daemon = self._daemon if request["steps"] else None
         if daemon and compiles(request) and self._opts.get("master_type") == "disable":
             raise CommandExecutionError(protocol.MASTERLESS)
+        if any(path.startswith("resources/") for path in plan.sync.writes):
+            contract.require(contract.RESOURCES)
         tree = self._job.tree(plan.sync.build_tree())
         is_alone = reads_grains(request) and not self._job.continues and daemon is None
         is_blind = tree.lacks_proxy and not tree.is_live and not self._settings.dry_run

@@ -19,11 +19,12 @@ from typing import Any, TypeVar
 
 import salt._logging.impl
 import salt.config
-from salt.loader.lazy import LazyLoader
+from salt.loader.lazy import LOADED_BASE_NAME, LazyLoader
 
 from ._saltutil_core_child import can_fork, run_apart
 from ._saltutil_core_deadline import Deadline
 from ._saltutil_core_protocol import Opts
+from ._saltutil_salt_contract import RELEASE
 from ._saltutil_salt_loader import copy_opts
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,6 @@ _LOADER_NAMES = (
     "__virtual_aliases__",
     "__virtualname__",
 )
-_REDACTION = "setup_pillar_redacting_filter"
 _MAKES_NAMES = re.compile(r"\bimport\s*\*|\b(exec|globals|locals|setattr|vars)\(")
 # Per folder of synced code, what it held when this process last renewed its imports from it.
 _renewed: dict[str, Versions] = {}
@@ -122,8 +122,8 @@ def _replaced(value: Any, old: str, new: str) -> Any:
 def _run_in(folder: str, function: Callable[..., T], opts: Opts, *arguments: object) -> T:
     """Make this child process take its synced code from *folder*, and call *function*."""
     # A fresh process has no log filter yet, and its parent's does not know a new pillar's values.
-    if opts.get("pillar_mask_output") and hasattr(salt._logging.impl, _REDACTION):
-        getattr(salt._logging.impl, _REDACTION)(opts)
+    if opts.get("pillar_mask_output") and RELEASE >= (3008, 7):
+        salt._logging.impl.setup_pillar_redacting_filter(opts)
     renew_imports(opts)
     live = os.path.join(opts["extension_modules"], "")
     new = os.path.join(folder, "")
@@ -157,7 +157,7 @@ def renew_imports(opts: Opts) -> str | None:
         if "__salt_loader__" not in members and _is_loaders(name):  # It is part of a package.
             _unimport(name)
         # Our own public names are not spelled out in our source.
-        elif _is_loaders(name) and not name.endswith(".module.saltutil"):
+        elif _is_loaders(name) and _unit(folder, members) != "modules/saltutil":
             _drop_removed_names(members, folder)
 
     changed = _changed(before, now)
@@ -284,7 +284,8 @@ def _unit_of(folder: str, path: str) -> str:
 
 def _is_loaders(name: str) -> bool:
     """Tell a module that Salt's loader has loaded from a helper that was imported."""
-    return ".ext." in name or "__salt_loader__" in getattr(sys.modules.get(name), "__dict__", {})
+    members = getattr(sys.modules.get(name), "__dict__", {})
+    return name.startswith(LOADED_BASE_NAME) or "__salt_loader__" in members
 
 
 def _unimport(name: str) -> None:

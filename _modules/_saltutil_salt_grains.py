@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 # The option in which the hook tells its jobs when the daemon's grains were read.
 READ_AT = "__saltutil_wait_grains_read_at"
 
+_SALTS_OWN = os.path.dirname(os.path.realpath(salt.__file__)) + os.sep
 _MAX_FAULTS = 10
 _MAX_COMPILES = 4
 # Sources are named after their modules and functions, which cannot have these names.
@@ -286,7 +287,8 @@ class _Watch:
         self.grains = read(self._opts, force, proxy=proxy)
         if self._loader is None:
             return
-        contract.confirm(contract.GRAINS_ARE_WATCHED, self.gave)
+        modules = {source.partition(".")[0] for source in self.gave}
+        contract.confirm(contract.GRAINS_ARE_WATCHED, modules & self._loader.file_mapping.keys())
         self.gave[_CONFIG].update(map(str, self._opts["grains"]))
         for module in self._loader.file_mapping:
             error = self._failed_imports.get(module) or self._loader.missing_modules.get(module)
@@ -299,7 +301,7 @@ class _Watch:
     def _custom_path(self, module: str) -> str | None:
         assert self._loader is not None
         path = self._loader.file_mapping.get(module, [""])[0]
-        return path if path and self._loader.mod_type_check(path) == "ext" else None
+        return path if path and not path.startswith(_SALTS_OWN) else None
 
     def _saw_grain(self, function: Callable[..., object], result: object) -> None:
         was_read = self._pillar.was_read()

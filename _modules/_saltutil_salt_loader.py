@@ -167,11 +167,11 @@ def unload(loader: LazyLoader) -> None:
     with loader._lock:
         # Salt puts this one and the providers in by hand, so no file would bring them back.
         kept = {name: func for name, func in loader._dict.items() if name == "sys.reload_modules"}
+        # After a "clear", Salt would also run the parts of each package twice.
+        initial_load = loader.initial_load
+        loader.clear()
+        loader.initial_load = initial_load
         loader._dict = Functions(kept)
-        loader.loaded = False
-        for record in (loader.loaded_files, loader.loaded_modules, loader.missing_modules):
-            record.clear()
-        loader._refresh_file_mapping()
     providers = loader.opts.get("providers")
     if loader.tag == "module" and isinstance(providers, Mapping):
         for alias, module in providers.items():

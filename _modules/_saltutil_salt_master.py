@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
+import inspect
 import logging
-import sys
 import threading
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -23,6 +24,7 @@ from ._saltutil_core_changes import PROCESS_GRAINS, differs
 from ._saltutil_core_deadline import with_com
 from ._saltutil_core_faults import Failure, pillar_fault
 from ._saltutil_core_protocol import Grains, Opts, Pillar
+from ._saltutil_salt_contract import RELEASE
 from ._saltutil_salt_grains import Settling
 from ._saltutil_salt_loader import Overlay, copy_opts
 from ._saltutil_salt_minion import gen
@@ -109,12 +111,13 @@ def compile_views(opts: Opts, grains: Grains, views: list[View], clean_cache: bo
 
 def as_secret(opts: Opts, pillar: Pillar) -> Pillar:
     """Have 3008 guard a pillar that came from a child process, as it guards one from the master."""
-    register = getattr(salt.pillar.RemotePillar, "_register_pillar", None)
-    secret = sys.modules.get("salt.utils.secret")
-    if register is not None:  # After 3008.6 its values are kept out of the log.
-        register(types.SimpleNamespace(opts=opts), pillar)
-    elif secret is not None:  # Until then it prints as asterisks.
-        pillar = secret.hide(pillar)
+    if (3008, 0) <= RELEASE < (3008, 7):  # There it prints as asterisks.
+        pillar = importlib.import_module("salt.utils.secret").hide(pillar)
+    elif opts.get("pillar_mask_output") and RELEASE >= (
+        3008,
+        7,
+    ):  # There it is kept out of the log.
+        importlib.import_module("salt._logging.filters.pillar").register(pillar)
     return pillar
 
 
@@ -180,8 +183,14 @@ def read_top(opts: Opts, pillar: Pillar, client: salt.fileclient.Client) -> Top:
     """Read the top file by *pillar* and by the grains in *opts*."""
     faults: list[str] = []
     checked = _checked(client, faults)
-    own = copy_opts(opts)
-    with salt.state.HighState(own, initial_pillar=pillar, file_client=checked) as highstate:
+    arguments: dict[str, object] = {"initial_pillar": pillar}
+    # Before 3006.5 it makes a client of its own, and ours has to take that one's place.
+    if "file_client" in inspect.signature(salt.state.HighState).parameters:
+        arguments["file_client"] = checked
+    with (
+        salt.state.HighState(copy_opts(opts), **arguments) as highstate,
+        _using(highstate, checked),
+    ):
         matches = _top_matches(highstate, faults, always=False)
     return Top(list(matches) or ["base"], "; ".join(faults) or None)
 
@@ -192,19 +201,25 @@ def recheck_top_file(choice: Choice) -> str | None:
     if highstate.opts["pillar"].get("_errors"):
         return BROKEN_PILLAR
     faults: list[str] = []
-    client = highstate.client
-    highstate.client = _checked(client, faults)
     try:
-        with rereading():
+        with _using(highstate, _checked(highstate.client, faults)), rereading():
             matches = _top_matches(highstate, faults, always=True)
     except SaltException as exc:
         return f"a second read of the top file raised {type(exc).__name__}"
-    finally:
-        highstate.client = client
     for saltenv in highstate.matches_whitelist(matches, choice.whitelist):
         if saltenv not in choice.environments:
             faults.append(f"the top file also names '{saltenv}'")
     return "; ".join(faults) or None
+
+
+@contextlib.contextmanager
+def _using(highstate: salt.state.HighState, client: Overlay) -> Iterator[None]:
+    own = highstate.client
+    highstate.client = client
+    try:
+        yield
+    finally:
+        highstate.client = own
 
 
 @contextlib.contextmanager

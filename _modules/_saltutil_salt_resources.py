@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import pathlib
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -22,12 +23,19 @@ from salt.minion import Minion
 
 from . import _saltutil_core_protocol as protocol
 from ._saltutil_core_faults import describe
-from ._saltutil_core_protocol import Outcome
+from ._saltutil_core_protocol import Opts, Outcome
 from ._saltutil_salt_contract import discovers_resources_first
 from ._saltutil_salt_loader import Overlay, watched, with_globals
 from ._saltutil_salt_minion import Methods
 
 log = logging.getLogger(__name__)
+
+
+def has_resources(opts: Opts, pillar: Mapping[str, object]) -> bool:
+    """Tell whether resources are configured or synced, without asking Salt's code for them."""
+    in_pillar = pillar.get(opts.get("resource_pillar_key") or "resources")
+    synced = pathlib.Path(opts["extension_modules"], "resources").rglob("*.py")
+    return bool(opts.get("resource_types") or isinstance(in_pillar, Mapping) or any(synced))
 
 
 class _StandIn:

@@ -22,6 +22,7 @@ from ._saltutil_salt_loader import linked_loaders, rebind, unload
 # Where stock saltutil remembers, for the rest of a job, which environments the top file chose.
 TOP_ENVS_KEY = "saltutil._top_file_envs"
 
+_ENDED = "saltutil_wait_ended"
 _MINIONS = ("salt.minion", "metaproxy.proxy", "metaproxy.deltaproxy")
 # These arguments of a state run limit what it may do, so they bind a run inside it too.
 _INHERITED = ("exclude", "whitelist", "localconfig", "state_events", "__pub_jid")
@@ -103,8 +104,13 @@ class Scope:
         for loader in linked_loaders(call.loader for call in self.calls):
             rebind(loader, fresh)
             unload(loader)
-            for key in ("matchers", TOP_ENVS_KEY):
-                loader.pack["__context__"].pop(key, None)
+            context = loader.pack["__context__"]
+            for key, value in list(context.items()):
+                # Salt keeps its matchers there, with the data that they were built from.
+                if key == TOP_ENVS_KEY or (
+                    isinstance(value, LazyLoader) and value.tag == "matchers"
+                ):
+                    del context[key]
             # A job in a thread shares the daemon's opts, and those are the hook's to change.
             if own_process:
                 holders.append(loader.pack["__opts__"])
@@ -166,7 +172,7 @@ class Caller:
             names = frame.f_locals
             self._add_call(LoaderCall(names["self"], names["_func_or_method"], names["kwargs"]))
         elif (module, function) == ("salt.utils.templates", "render_jinja_tmpl"):
-            self.outside.templates.append(frame.f_locals["decoded_context"])
+            self.outside.templates.append(frame.f_locals.get("decoded_context", {}))
         elif module == "salt.state":
             self._read_state_frame(frame, function)
         elif function in ("thread_return", "thread_multi_return") and module.endswith(_MINIONS):
@@ -213,6 +219,7 @@ def rerun(
 
     Do nothing, and return None, in a run that was itself started in this way.
     """
+    contract.require(contract.APPLY, contract.JOB)
     caller = Caller(opts)
     caller.confirm()
     if [call.name for call in caller.calls].count("saltutil.rerun") > 1:
@@ -264,16 +271,19 @@ def _sharing_pauses(outer: Any, jid: object) -> Iterator[None]:
             inner.jid = None
             return results
 
-        if jid is not None and inner.jid == jid:
+        if jid is not None and inner.jid == jid and _ENDED not in vars(call_high):
             vars(inner).update(check_pause=check_pause, call_listen=call_listen)
         return stock(inner, *args, **kwargs)
 
+    vars(call_high)["__wrapped__"] = stock
     State.call_high = call_high
     try:
         yield
     finally:
-        if State.call_high is call_high:  # Otherwise a job in another thread has wrapped it.
-            State.call_high = stock
+        # A job in another thread may have wrapped it in turn. The last to end takes both off.
+        vars(call_high)[_ENDED] = True
+        while _ENDED in vars(State.call_high):
+            State.call_high = State.call_high.__wrapped__
 
 
 def _state_of(names: Mapping[str, Any]) -> State | None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import salt.loader
 from salt.exceptions import LoaderError
-from salt.loader.lazy import FilterDictWrapper, LazyLoader
+from salt.loader.lazy import LOADED_BASE_NAME, FilterDictWrapper, LazyLoader
 
 from ._saltutil_core_child import announce
 from ._saltutil_core_faults import describe, missing_import, reason_to_decline
@@ -100,7 +100,7 @@ class _Bench:
         self._opts = copy_opts(opts, master_tops={}, **self._data)
         self._proxy = proxy
         # A name of their own, because Salt runs new source in the module object that it has.
-        self._base = f"salt.loaded.trial_{uuid.uuid4().hex}"
+        self._base = f"{LOADED_BASE_NAME}.trial_{uuid.uuid4().hex}"
         self._loaders: dict[str, Any] = {}
         self._raised: list[Exception] = []
         self._pillar_was_read = False

@@ -20,6 +20,7 @@ from ._saltutil_core_deadline import Deadline
 from ._saltutil_core_faults import describe
 from ._saltutil_core_protocol import Opts
 from ._saltutil_salt_code import SUFFIXES
+from ._saltutil_salt_contract import RELEASE
 from ._saltutil_salt_grains import drop_grains_cache
 from ._saltutil_salt_loader import Overlay, with_globals
 from ._saltutil_salt_master import download_error, source_name
@@ -178,7 +179,9 @@ class Sync:
         wanted: dict[str, Copy] = {}
         changes: list[str] = []
         failed: set[str] = set()
-        for saltenv, paths in self._selected(rules, saltenvs):
+        selected = self._selected(rules, saltenvs)
+        _warn_of_rivals(selected)
+        for saltenv, paths in selected:
             for path, version in self.source.versions(saltenv, paths).items():
                 name = path.removeprefix(f"_{form}/")
                 try:
@@ -332,6 +335,24 @@ class StockSync(Sync):
             for path in filter(rules.selects, self.source.listing(environment)):
                 names.append(decide.module_name(path.removeprefix("_modules/")))
         return {"modules": names}
+
+
+def _warn_of_rivals(selected: list[tuple[str, list[str]]]) -> None:
+    """Warn of a module that two of the synced environments have, where Salt's own sync does."""
+    if RELEASE < (3008, 7):
+        return
+    first_in: dict[str, str] = {}
+    for saltenv, paths in selected:
+        for path in paths:
+            rival = first_in.setdefault(path, saltenv)
+            if rival != saltenv:
+                log.warning(
+                    "%s is in more than one of the saltenvs that are synced. That of saltenv '%s' "
+                    "takes the place of that of '%s'",
+                    path,
+                    saltenv,
+                    rival,
+                )
 
 
 def os_that_spares_own_files(opts: Opts) -> Overlay:

@@ -18,6 +18,7 @@ import contextlib
 import errno
 import logging
 import os
+import pathlib
 import shutil
 import sys
 import time
@@ -37,9 +38,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _WORKSPACE = ".sync-"
-# An empty folder among the staged files of a module type, without which they are void. Windows
-# would not remove their own folder while one of them is open.
-_PERMIT = "permit"
+# A file that a newer sync leaves in a workspace, named after a module type. Removing the staged
+# files is not enough: there may be none yet, and Windows would not remove one that is open.
+_VOID = ".void"
 _MAX_LOCK_WAIT = 3.0
 _MAX_DENIAL = 2.0
 # On Windows, Python turns 0o700 into an ACL that inherits nothing from Salt's own. Files that are
@@ -64,6 +65,7 @@ class Workspace:
         self._deadline = deadline
         self._path = os.path.join(folder, _WORKSPACE + uuid.uuid4().hex)
         self._older: list[str] = []
+        self._staging: set[str] = set()  # The module types that have a folder in the workspace.
         self._ignores_case = False
         self._life = contextlib.ExitStack()
 
@@ -86,12 +88,9 @@ class Workspace:
     def begin(self, form: str) -> None:
         """Begin to plan a module type, before anything about it is read."""
         self.stamp = self.stamp or code_stamp(self.folder)
-        try:
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(os.path.join(self._path, form))
-                os.mkdir(os.path.join(self._path, form, _PERMIT))
-        except FileNotFoundError:
-            raise Overtaken from None
+        # A sync that has installed by now is no newer than what this one is about to read.
+        if form not in self._staging:
+            pathlib.Path(self._path, form + _VOID).unlink(missing_ok=True)
 
     def identity(self, path: str) -> str:
         """Return a text that is the same for all spellings of one file."""
@@ -122,8 +121,8 @@ class Workspace:
 
     def stage(self, form: str, source: str) -> str:
         """Copy a file in, and return where it is."""
-        staged = self._new_path(form)
         with self._in_use(form):
+            staged = self._new_path(form)
             once_free(shutil.copyfile, source, staged)
             os.chmod(staged, 0o600)
         return staged
@@ -167,8 +166,7 @@ class Workspace:
         failures = {}
         with self._turn():
             for older in self._older:
-                for form in forms:
-                    shutil.rmtree(os.path.join(older, form), ignore_errors=True)
+                _make_void(older, forms)
             self.check([*writes, *removals])
             for path, staged in writes.items():
                 try:
@@ -221,9 +219,18 @@ class Workspace:
                 os.replace(target, self._new_path(form_of(path)))
 
     def _is_permitted(self, form: str) -> bool:
-        return os.path.isdir(os.path.join(self._path, form, _PERMIT))
+        folder = os.path.join(self._path, form)
+        if os.path.exists(folder + _VOID):
+            return False
+        return os.path.isdir(folder if form in self._staging else self._path)
 
     def _new_path(self, form: str) -> str:
+        # Only now, because a disk may have few inodes left. And only once: see rule 4.
+        if form not in self._staging:
+            os.mkdir(os.path.join(self._path, form))
+            self._staging.add(form)
+            if not self._is_permitted(form):
+                raise Overtaken
         return os.path.join(self._path, form, uuid.uuid4().hex)
 
     @contextlib.contextmanager
@@ -326,6 +333,18 @@ def _inherit_metadata(path: str, old: os.stat_result) -> None:
     # Root may sync for a minion that runs as another user, who must still be able to read it.
     if sys.platform != "win32" and os.geteuid() == 0 and old.st_uid != 0:
         os.chown(path, old.st_uid, old.st_gid)
+
+
+def _make_void(workspace: str, forms: Collection[str]) -> None:
+    """Keep another sync from installing what it has planned for *forms*."""
+    for form in forms:
+        try:
+            pathlib.Path(workspace, form + _VOID).touch()
+        except OSError as exc:  # It has just ended, or there is no room for the mark.
+            log.debug("Removing all of %s: %s", workspace, exc)
+            _discard(workspace)
+            return
+        shutil.rmtree(os.path.join(workspace, form), ignore_errors=True)
 
 
 def _swept(workspace: str) -> bool:

@@ -37,9 +37,10 @@ INTERFACE = 2
 _WAYS_OUT = "Mend what is named, or leave it out with the master's extmod_blacklist"
 
 
-def problems() -> tuple[str, ...]:
+def problems(uses_git: bool = True) -> list[str]:
     """Name each assumption of a rollout that this master's Salt breaks."""
-    return contract.problems(on_master=True)
+    needed = [each for each in contract.ON_A_MASTER if uses_git or each is not contract.GIT]
+    return contract.problems(*needed)
 
 
 def check_expect(conditions: object) -> None:

@@ -9,6 +9,7 @@ It has three parts: the new functions, the arguments, and the bootstrap.
 
 from __future__ import annotations
 
+import contextlib
 import filecmp
 import glob
 import hashlib
@@ -17,6 +18,7 @@ import inspect
 import logging
 import math
 import os
+import pathlib
 import re
 import shutil
 import sys
@@ -27,6 +29,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import salt.fileclient
 import salt.modules.saltutil as _stock
+import salt.utils.atomicfile
 from salt.exceptions import CommandExecutionError, SaltException, SaltInvocationError
 
 if TYPE_CHECKING:
@@ -57,6 +60,11 @@ _NEW_ARGUMENTS = {
 }
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _PACKAGE_PREFIX = "_saltutil_wait_"
+# Each synced file of ours that Salt loads, and the files that go with it.
+_OWN_FILES = {
+    "modules/saltutil.py": ["modules/_saltutil_*.py"],
+    "states/saltutil_refresh.py": [],
+}
 # They are named here because the master's file list may be too old to show them.
 _HELPERS = {
     "core": "changes child deadline expect faults notes protocol",
@@ -128,7 +136,8 @@ def hook_status() -> dict[str, object]:
     }
     problems: list[str] = []
     try:
-        problems += _helper("salt_contract").problems()
+        contract = _helper("salt_contract")
+        problems += contract.problems(*contract.ON_A_MINION)
         status.update(_helper("job_link").status(_own_opts()))
     except CommandExecutionError as exc:
         status["daemon"] = "unknown"
@@ -205,7 +214,7 @@ def rerun(
         given["dry_run"] = opts["test"]
         return _dispatch(opts, "sync_all", given, {"saltenv": saltenv})
 
-    return _fitting_helper("salt_stack").rerun(opts, __salt__, mods, sync_all)
+    return _fitting_helper("salt_stack", opts).rerun(opts, __salt__, mods, sync_all)
 
 
 # The arguments.
@@ -228,6 +237,7 @@ class Settings(NamedTuple):
     served: Mapping[str, str] | None  # By saltenv, the digests of a rollout. None outside one.
     dry_run: bool
     on_loop: bool
+    insists: bool  # It has asked for what stock cannot give, so it fails where we do not fit.
 
 
 class Invocation(NamedTuple):
@@ -355,6 +365,7 @@ def _settings(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) 
         served=served,
         dry_run=bool(given.get("dry_run")),
         on_loop=on_loop,
+        insists=bool((wait and given["wait"] is not None) or expect or details or notify),
     )
 
 
@@ -369,24 +380,33 @@ def _refreshes(name: str, stock_kwargs: Namespace) -> bool | None:
 
 
 def _dispatch(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) -> object:
+    settings = _settings(opts, name, given, stock_kwargs)
+    if not (settings.wait or settings.notify or name.startswith("sync_")):
+        return _call_stock(name, _without_async(stock_kwargs), {"__opts__": opts})
+    try:
+        return _call_ours(opts, name, settings, _without_async(stock_kwargs))
+    except CommandExecutionError as exc:
+        if settings.insists or not getattr(exc, "is_misfit", False):
+            raise
+        if settings.wait:
+            _log.error("saltutil.%s cannot wait, and does what stock Salt does: %s", name, exc)
+        else:
+            _log.warning("Falling back to stock saltutil.%s: %s", name, exc)
+    # With its "async": stock's False blocks too, so a program that relies on it goes on working.
+    with _sparing_own_files(opts, name, stock_kwargs.get("extmod_blacklist")):
+        return _call_stock(name, stock_kwargs, {"__opts__": opts})
+
+
+def _without_async(stock_kwargs: Namespace) -> Namespace:
+    """Leave out that argument of ``refresh_modules``. By now, ``wait`` says whether to block."""
+    return {key: value for key, value in stock_kwargs.items() if key != "async"}
+
+
+def _call_ours(opts: Opts, name: str, settings: Settings, stock_kwargs: Namespace) -> object:
     def stock(**overrides: object) -> object:
         return _call_stock(name, stock_kwargs, {"__opts__": opts, **overrides})
 
-    settings = _settings(opts, name, given, stock_kwargs)
-    blocking_alias = name == "refresh_modules" and not stock_kwargs.pop("async", True)
-    promised = settings.wait or settings.notify
-    if not promised and not name.startswith("sync_"):
-        return stock()
-    try:
-        call = _fitting_helper("job_call")
-    except CommandExecutionError as exc:
-        # Stock Salt's async=False blocks too, so a program that relies on it goes on working.
-        if blocking_alias and given["wait"] is None and settings.wait and not settings.expect:
-            stock_kwargs["async"] = False
-        elif promised:
-            raise
-        _log.warning("Falling back to stock saltutil.%s: %s", name, exc)
-        return stock()
+    call = _fitting_helper("job_call", opts)
     proxy = globals()["__proxy__"].value() if "__proxy__" in globals() else None
     invocation = Invocation(name, settings, stock, opts, __salt__, __pillar__, __context__, proxy)
     try:
@@ -395,15 +415,19 @@ def _dispatch(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) 
         raise
     except Exception as exc:
         _log.exception("saltutil-wait failed in saltutil.%s", name)
-        if promised:
-            raise CommandExecutionError(
-                f"saltutil-wait {__version__} hit an unexpected {type(exc).__name__}; see the "
-                "minion log. It may not fit this Salt: upgrade it, or pass wait=False."
-            ) from exc
-        return stock()
+        raise _Misfit(
+            f"saltutil-wait {__version__} hit an unexpected {type(exc).__name__}; see the "
+            "minion log. It may not fit this Salt: upgrade it, or pass wait=False."
+        ) from exc
 
 
 # The bootstrap. It has to touch Salt's private parts itself, because the helpers may be missing.
+
+
+class _Misfit(CommandExecutionError):  # type: ignore[misc]
+    """saltutil-wait cannot work here. The helpers' own errors have the same mark."""
+
+    is_misfit = True
 
 
 def _own_opts() -> Opts:
@@ -493,6 +517,59 @@ def _called_by_salt_itself() -> bool:
     return False
 
 
+@contextlib.contextmanager
+def _sparing_own_files(opts: Opts, name: str, blacklist: object) -> Iterator[None]:
+    """Undo it if a stock sync deletes saltutil-wait only because its saltenv lacks that.
+
+    Otherwise the next ``wait=True`` would silently be stock's. Restoring the files afterwards
+    relies on no part of Salt's sync, and on no helper.
+    """
+    folder = pathlib.Path(opts["extension_modules"])
+    held = {}
+    for anchor, patterns in _OWN_FILES.items():
+        if name.startswith("sync_") and (folder / anchor).is_file():
+            paths = [path for pattern in (*patterns, anchor) for path in folder.glob(pattern)]
+            held[anchor] = {path: (path.read_bytes(), path.stat()) for path in paths}
+    try:
+        yield
+    finally:
+        for anchor, files in held.items():
+            if not (folder / anchor).exists() and _is_still_wanted(opts, anchor, blacklist):
+                for path, (content, status) in files.items():
+                    _restore(path, content, status)
+
+
+def _is_still_wanted(opts: Opts, path: str, blacklist: object) -> bool:
+    form, _, module = path.removesuffix(".py").partition("/")
+    rule = opts["extmod_blacklist"] if blacklist is None else blacklist
+    listed = rule.get(form) if isinstance(rule, Mapping) else str(rule).split(",")
+    if module in (listed or ()):
+        return False
+    try:
+        with salt.fileclient.get_file_client(opts) as client:
+            saltenvs = dict.fromkeys([*_likely_saltenvs(opts), *client.envs()])
+            return any(client.hash_file(f"salt://_{path}", saltenv) for saltenv in saltenvs)
+    except SaltException as exc:
+        _log.warning("Keeping _%s, since the file server cannot say it is retired: %s", path, exc)
+        return True
+
+
+def _restore(path: pathlib.Path, content: bytes, status: os.stat_result) -> None:
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    with salt.utils.atomicfile.atomic_open(str(path), "wb") as file:
+        file.write(content)
+    # With its old time it belongs to the same build, so the daemon's hook stays.
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def _likely_saltenvs(opts: Opts) -> list[str]:
+    """Name the environments that have ever served this minion a ``saltutil.py``, and base."""
+    cache = os.path.join(opts["cachedir"], "files", "")
+    copies = glob.iglob(glob.escape(cache) + "**/_modules/saltutil.py", recursive=True)
+    saltenvs = [os.path.relpath(f"{path}/../..", cache).replace(os.sep, "/") for path in copies]
+    return list(dict.fromkeys([*saltenvs, "base"]))
+
+
 def _missing_helpers() -> list[str]:
     names = (f"_saltutil_{role}_{name}.py" for role in _HELPERS for name in _HELPERS[role].split())
     return sorted(set(names).difference(os.listdir(os.path.dirname(__file__))))
@@ -507,11 +584,8 @@ def _fetch_helpers(missing: list[str]) -> None:
     blacklist = (opts["extmod_blacklist"] or {}).get("modules") or ()
     # A dead master must not hold the call up for minutes before its own time limit has begun.
     opts.update(request_channel_timeout=5, request_channel_tries=1, auth_timeout=5, auth_tries=1)
-    cache = os.path.join(opts["cachedir"], "files", "")
-    copies = glob.iglob(glob.escape(cache) + "**/_modules/saltutil.py", recursive=True)
-    saltenvs = [os.path.relpath(f"{path}/../..", cache).replace(os.sep, "/") for path in copies]
     with salt.fileclient.get_file_client(opts) as client:
-        for saltenv in dict.fromkeys([*saltenvs, "base"]):
+        for saltenv in _likely_saltenvs(opts):
             # Only the environment that serves this very file has the helpers that go with it.
             served = client.cache_file("salt://_modules/saltutil.py", saltenv)
             if not served or not filecmp.cmp(served, __file__, shallow=False):
@@ -553,7 +627,7 @@ def _helper(name: str) -> types.ModuleType:
             sys.modules.setdefault(build, package)
         return importlib.import_module(f"{build}._saltutil_{name}")
     except Exception as exc:
-        raise CommandExecutionError(
+        raise _Misfit(
             f"saltutil-wait {__version__} in {folder} is incomplete, broken or does not fit this "
             f"Salt ({type(exc).__name__}: {exc}). Put every _modules/_saltutil_*.py file of the "
             "release on the master, take them out of extmod_blacklist, and run "
@@ -561,14 +635,10 @@ def _helper(name: str) -> types.ModuleType:
         ) from exc
 
 
-def _fitting_helper(name: str) -> types.ModuleType:
-    """Import a helper that leans on Salt's private parts, if those are as it assumes."""
-    problems = _helper("salt_contract").problems()
-    if problems:
-        raise CommandExecutionError(
-            f"saltutil-wait {__version__} does not fit this Salt: {'; '.join(problems)}. Upgrade "
-            "it, or pass wait=False."
-        )
+def _fitting_helper(name: str, opts: Opts) -> types.ModuleType:
+    """Import a helper that leans on Salt's private parts, if the core's are as it assumes."""
+    contract = _helper("salt_contract")
+    contract.require(*contract.core(opts))
     return _helper(name)
 
 
@@ -626,9 +696,13 @@ def _hook_the_daemon() -> None:
         manager = _daemon_loop()
         # Missing helpers are left to the next job to fetch: the daemon's loop must not block.
         if manager is not None and not _missing_helpers():
-            hook = _fitting_helper("daemon_hook")
+            hook = _fitting_helper("daemon_hook", manager.opts)
             hook.install(__version__, __file__, manager, _daemons_keep_option)
-            _helper("job_call")  # Forked jobs inherit the import, and save its time.
+            # Forked jobs inherit the import and the check, and save their time.
+            _helper("job_call")
+            contract = _helper("salt_contract")
+            for problem in contract.problems(*contract.ON_A_MINION):
+                _log.warning("saltutil-wait %s: %s", __version__, problem)
     except Exception:
         _log.exception("Could not install the saltutil-wait hook")
 

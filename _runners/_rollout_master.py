@@ -54,14 +54,15 @@ class Master:
         self, opts: dict[str, Any], settings: Settings, stock_functions: Collection[str]
     ) -> None:
         """Refuse the arguments that this master's configuration rules out."""
-        if settings.commit and not git.uses_gitfs(opts) and not git.pillar_configs(opts):
+        uses_git = git.uses_gitfs(opts) or bool(git.pillar_configs(opts))
+        if settings.commit and not uses_git:
             raise SaltInvocationError(
                 "commit needs gitfs or git_pillar, and this master uses neither"
             )
         # With the last of these, Salt's file client does not fetch from every backend again.
         self._local_opts = {**opts, "file_client": "local", "__fs_update": True}
         self._engine = _import_engine(self._local_opts)
-        if problems := self._engine.problems():
+        if problems := self._engine.problems(uses_git):
             raise SaltRunnerError(f"saltutil-wait does not fit this Salt: {'; '.join(problems)}")
         if settings.expect:
             self._engine.check_expect(settings.expect)

@@ -11,10 +11,12 @@ hypothesis.settings.load_profile("seeded")
 
 # Salt keeps its early log records, and would print them at exit to a stream that pytest has closed.
 salt._logging.shutdown_temp_handler()
-lean.spare_needless_work()
 
 
 def pytest_addoption(parser):
+    parser.addoption(
+        "--full-salt", action="store_true", help="spare Salt none of the work that lean.py does"
+    )
     parser.addoption(
         "--route", choices=ROUTES, default="file_roots", help="how the override is installed"
     )
@@ -27,11 +29,15 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if not config.getoption("--full-salt"):
+        lean.spare_needless_work()
     if config.getoption("--wine") and wine.missing():
         raise pytest.UsageError("\n  ".join(["A Windows minion needs:", *wine.missing()]))
 
 
-def for_another_line(item):
+def runs_elsewhere(item):
+    if SALT_LINE == 3008 and item.get_closest_marker("main"):
+        return True  # tox's "full" environment runs it on this line.
     marker = item.get_closest_marker("one_line")
     return marker is not None and marker.args != (SALT_LINE,)
 
@@ -42,7 +48,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not unwanted(item)]
 
     if config.getoption("--share"):
-        leave_out(for_another_line)
+        leave_out(runs_elsewhere)
     if not config.getoption("--wine"):
         leave_out(lambda item: item.get_closest_marker("windows"))
     if config.getoption("--route") in (*PIP_ROUTES, "gitfs"):

@@ -18,7 +18,8 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(scope="session")
 def lab(request):
     home = request.config.getoption("--wine")
-    with Lab(wine=Wine(home) if home else None) as lab:
+    lean = not request.config.getoption("--full-salt")
+    with Lab(lean=lean, wine=Wine(home) if home else None) as lab:
         yield lab
 
 

@@ -81,6 +81,25 @@ def test_tcp_ipc_grains_cache_providers_and_no_scheduler(master, own, tmp_path):
         until(lambda: f"salt/minion/{minion.id}/refresh/complete".encode() in bus)
 
 
+@pytest.mark.skipif(SALT_RELEASE < (3008, 6), reason="no earlier Salt has that token")
+def test_a_request_without_the_ipc_token_is_ignored(master, own):
+    forger = """
+        import salt.utils.event
+        def fire(tag, data):
+            opts = {**__opts__, "ipc_write_token": "guessed"}
+            with salt.utils.event.get_event("minion", opts=opts, listen=False) as bus:
+                return bus.fire_event(data, tag)
+        """
+    master.deploy("_modules/forger.py", forger)
+    minion = own.minion(master, ipc_mode="tcp")
+    minion.call("saltutil.refresh_pillar", wait=True)
+    before = master.compiles()
+    request = {"id": "forged", "protocol": 1, "steps": ["pillar_refresh"]}
+    assert minion.call("forger.fire", "saltutil_wait/request", request)
+    until(lambda: "request event that lacks the minion's IPC token" in minion.log())
+    assert (minion.waiting(), master.compiles()) == (0, before)
+
+
 @pytest.mark.one_line(3008)
 def test_spawned_jobs(lab, master, own, tmp_path):
     minion = lab.minion(master)

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.lab import own_files, until
+from tests.lab import SALT_RELEASE, own_files, until
 
 
 def modules(minion):
@@ -18,6 +18,14 @@ def test_an_unchanged_sync_lists_once_and_downloads_nothing(master, minion):
     used = master.requests() - before
     synced = len(list(minion.extmods.glob("*/*.py")))
     assert used == {"_file_list": 1, "_file_hash": synced, "_return": 1}
+
+
+@pytest.mark.skipif(SALT_RELEASE < (3008, 7), reason="no earlier Salt warns of it")
+def test_a_module_in_two_environments_is_warned_of(resync, master, minion):
+    for env in ("base", "prod"):
+        master.deploy("_modules/twice.py", f"ENV = {env!r}", env=env)
+    minion.call("saltutil.sync_modules", saltenv="base,prod")
+    assert "_modules/twice.py is in more than one of the saltenvs" in minion.log()
 
 
 @pytest.mark.one_line(3007)

@@ -59,6 +59,7 @@ class World:
         defaults = dict.fromkeys(Settings._fields, False)
         defaults.update(wait=True, timeout=60, expect=[], keep=None, refresh=True, served=None)
         opts = {"master": "m", "master_uri": "tcp://m", "file_client": "remote"}
+        opts["extension_modules"] = "extmods"
         given = Settings(**{**defaults, **settings})
         return call.run(Invocation("sync_all", given, None, opts, {}, {}, {}, None))
 
@@ -77,7 +78,7 @@ class World:
             "force_refresh": True,
         }
         plan.sync = mock.Mock(changed_modules=self.changed, synced=self.changed, removed=[])
-        plan.sync.configure_mock(errors=[], forms=["modules"], install=self._install)
+        plan.sync.configure_mock(errors=[], writes={}, forms=["modules"], install=self._install)
         plan.sync.undo = lambda: self.steps.append("undo") or True
         return plan
 

@@ -59,6 +59,30 @@ def test_an_older_sync_cannot_undo_a_newer_one_that_changed_nothing(folder, plan
     assert contents(folder) == {"tool": "live"}
 
 
+def test_nor_by_what_it_stages_only_afterwards(folder, plan, tmp_path):
+    older, _ = plan()
+    newer, _ = plan()
+    newer.install(["modules"], {}, [])
+    with pytest.raises(Overtaken):
+        older.stage("modules", write(tmp_path / "tool", "older"))
+
+
+def test_a_type_that_is_begun_after_a_newer_sync_may_be_installed(folder, plan, tmp_path):
+    older, _ = plan("grains")
+    newer, _ = plan()
+    newer.install(["modules"], {}, [])
+    older.begin("modules")
+    staged = older.stage("modules", write(tmp_path / "tool", "read later"))
+    assert older.install(["modules"], {"modules/tool.py": staged}, []) == {}
+
+
+def test_a_workspace_takes_no_inode_for_a_type_that_does_not_change(folder, plan):
+    workspace, _ = plan(tool="new")
+    for form in ("grains", "states", "utils"):
+        workspace.begin(form)
+    assert len(list(folder.glob(".*/**/*"))) == 2
+
+
 def test_not_even_if_it_was_frozen_past_its_last_check(folder, plan, monkeypatch):
     monkeypatch.setattr(install, "_MAX_LOCK_WAIT", 0)
     older, writes = plan(tool="older")
