@@ -6,11 +6,13 @@ Salt's ``fileserver.update`` only logs a fetch that failed or lost the lock, and
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import os
 import re
 import subprocess
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import salt.fileserver.gitfs
@@ -29,6 +31,7 @@ Provider = Any
 
 _ATTEMPTS = 3
 _PREFIXES = {"branch": "refs/remotes/origin/", "tag": "refs/tags/"}
+_ANY_KIND = (*_PREFIXES, "sha")
 # How much history to fetch into a shallow clone. Git takes the last for "all of it".
 _DEPTHS = (100, 2**31 - 1)
 
@@ -49,9 +52,11 @@ def fetch_all(opts: dict[str, Any], lock_seconds: int) -> list[Remote]:
         remotes += _fetch_gitfs(opts, lock_seconds)
     for config in pillar_configs(opts):
         for provider in _pillar_providers(opts, config, None):
-            for clone in (provider, *_other_clones(opts, config, provider)):
+            # The provider's own clone comes last, so that it has the history of all the others.
+            clones = [*_other_clones(opts, config, provider), provider]
+            for clone in clones:
                 _fetch(clone, lock_seconds)
-            remotes.append(_PillarRemote(provider, lock_seconds))
+            remotes.append(_PillarRemote(opts, clones, lock_seconds))
     return remotes
 
 
@@ -74,7 +79,7 @@ class Remote:
         self.environments: list[str] = []
         self._provider = provider
         self._lock_seconds = lock_seconds
-        self._history = _Pygit2(provider) if provider.provider == "pygit2" else _Git(provider)
+        self._history = _history(provider)
         self._refs = self._history.refs()
 
     def revisions(self) -> dict[str, object]:
@@ -139,10 +144,13 @@ class _GitfsRemote(Remote):
 
 
 class _PillarRemote(Remote):
-    def __init__(self, provider: Provider, lock_seconds: int) -> None:
+    """A compile reads the files that are checked out in a clone, so that commit is what counts."""
+
+    def __init__(self, opts: Mapping[str, Any], clones: list[Provider], lock_seconds: int) -> None:
+        provider = clones[-1]
         super().__init__(provider, lock_seconds)
-        self._follows_the_minion = provider.branch == "__env__" and not provider.env
-        if self._follows_the_minion:
+        self._opts = opts
+        if provider.branch == "__env__":
             branches = [name for name in self._refs if name.startswith(tuple(_PREFIXES.values()))]
             names = [re.sub("|".join(_PREFIXES.values()), "", name, count=1) for name in branches]
             self.environments = sorted({"base", *names} - {"HEAD", provider.base})
@@ -152,19 +160,44 @@ class _PillarRemote(Remote):
             self.environments = ["base"]
         else:
             self.environments = [provider.branch]
+        self._checked_out: dict[str, str | None] = {}
+        for clone in clones:
+            branch = clone.get_checkout_target()
+            # A clone outlives its branch, and Salt logs an error for each try to check that out.
+            if self._look_up(branch, _ANY_KIND):
+                self._checked_out[branch] = _check_out(clone, lock_seconds)
 
     def _used_by(self, use: Use) -> Collection[str]:
-        if self._follows_the_minion:
-            return [use.pillarenv or use.own_saltenv or "base"]
-        return [name for name in self.environments if use.pillarenv in (None, name)]
+        provider = self._provider
+        pillarenv = use.pillarenv or self._default_pillarenv(use)
+        if provider.branch != "__env__":
+            return [name for name in self.environments if pillarenv in (None, name)]
+        # With a name of its own, the remote is read only for that pillarenv, or for none.
+        is_named = provider.env and not hasattr(provider, "all_saltenvs")
+        if is_named and pillarenv not in (None, provider.env):
+            return []
+        return [pillarenv or use.own_saltenv or "base"]
+
+    def _default_pillarenv(self, use: Use) -> str | None:
+        """Name the pillarenv that the master's options give to a minion that has none."""
+        if self._opts.get("pillarenv_from_saltenv"):
+            return use.own_saltenv
+        return self._opts.get("pillarenv")
 
     def _tip(self, environment: str) -> str | None:
-        provider = self._provider
-        branch = provider.branch
-        if branch == "__env__":
-            branch = provider.base if environment == "base" else environment
-            branch = getattr(provider, "all_saltenvs", branch)
-        return self._look_up(branch, [*_PREFIXES, "sha"])
+        asking = copy.copy(self._provider)
+        asking.opts = {"pillarenv": environment}
+        branch = asking.get_checkout_target()
+        if branch in self._checked_out:
+            return self._checked_out[branch]
+        # It has no clone yet. The first compile makes one, and gets this commit or a later one.
+        return self._look_up(branch, _ANY_KIND)
+
+
+def _history(provider: Provider) -> _Git | _Pygit2:
+    if provider.provider == "pygit2":
+        return _Pygit2(provider)
+    return _Git(provider)
 
 
 class _Git:
@@ -181,7 +214,7 @@ class _Git:
         return {row[0]: row[-1] for row in rows}
 
     def resolve(self, commit: str) -> str | None:
-        if not re.fullmatch(r"[0-9a-fA-F]{4,}", commit):
+        if not re.fullmatch(r"HEAD|[0-9a-fA-F]{4,}", commit):
             return None
         found = self._run("rev-parse", "--quiet", "--verify", commit + "^{commit}")
         return found.stdout.strip() or None
@@ -256,36 +289,68 @@ def _other_clones(opts: dict[str, Any], config: object, provider: Provider) -> I
     """An ``__env__`` remote has a clone for each branch that a minion has used."""
     if provider.branch != "__env__":
         return
-    own = provider.get_cache_basename()
-    root = provider.get_salt_working_dir().removesuffix(own)
-    branches = {os.path.relpath(path, root) for path, folders, _ in os.walk(root) if not folders}
-    for branch in sorted(branches - {own}):
+    for branch in sorted(_cloned_branches(provider)):
         for clone in _pillar_providers(opts, config, branch):
-            if clone.id == provider.id:
+            if clone.id == provider.id and clone.get_cachedir() != provider.get_cachedir():
                 yield clone
+
+
+def _cloned_branches(provider: Provider) -> Iterator[str]:
+    """A clone's folder is named after its branch, which may have slashes. Git's HEAD marks it."""
+    root = provider.get_cache_hash()
+    gitdir = os.path.relpath(provider.gitdir, provider.get_cachedir())
+    for path, folders, _ in os.walk(root):
+        if os.path.isfile(os.path.join(path, gitdir, "HEAD")):
+            folders.clear()
+            yield os.path.relpath(path, root)
+
+
+def _check_out(clone: Provider, lock_seconds: int) -> str | None:
+    """Check out as a compile does. Return the commit, or None if a compile would read nothing."""
+    with _failures(clone, "check out", "checkout", lock_seconds):
+        try:
+            folder = clone.checkout()
+        except GitLockError:  # A compile is doing the same, or has died while it did.
+            _await_lock(clone, "checkout", lock_seconds)
+            folder = clone.checkout()
+    if folder is None:
+        return None
+    return _history(clone).resolve("HEAD")
 
 
 def _fetch(provider: Provider, lock_seconds: int) -> bool:
     """Fetch one clone, and tell whether that brought anything."""
-    name = f"{provider.role} remote '{provider.id}'"
-    fault = f"could not fetch {name}; the master's log has the reason"
-    try:
+    with _failures(provider, "fetch", "update", lock_seconds):
         for _ in range(_ATTEMPTS):
             fetched = provider.fetch()
             if fetched is not False:
                 return bool(fetched)
             # False is a failure or a lost lock. The fetch that holds the lock may have begun
             # before the push, so wait for it to end and then fetch again.
-            with provider.gen_lock(lock_type="update", timeout=lock_seconds, poll_interval=0.1):
-                pass
+            _await_lock(provider, "update", lock_seconds)
+        raise SaltRunnerError("the master's log has the reason")
+
+
+def _await_lock(provider: Provider, lock_type: str, seconds: int) -> None:
+    with provider.gen_lock(lock_type=lock_type, timeout=seconds, poll_interval=0.1):
+        pass
+
+
+@contextlib.contextmanager
+def _failures(provider: Provider, action: str, lock_type: str, seconds: int) -> Iterator[None]:
+    """Turn any error into one that names the remote, and holds no password."""
+    name = f"{provider.role} remote '{provider.id}'"
+    try:
+        yield
+        return
     except GitLockError:
         fault = (
-            f"{name} stayed locked for {lock_seconds} s. If no fetch is running, run "
-            f"'salt-run cache.clear_git_lock {provider.role} type=update'"
+            f"{name} stayed locked for {seconds} s. If no git process is running, run "
+            f"'salt-run cache.clear_git_lock {provider.role} type={lock_type}'"
         )
     except Exception as exc:  # Each provider raises its own library's errors.
-        fault = f"could not fetch {name}: {exc}"
-    raise SaltRunnerError(_without_passwords(" ".join(fault.split())))
+        fault = f"could not {action} {name}: {exc}"
+    raise SaltRunnerError(_without_passwords(" ".join(fault.split()))) from None
 
 
 def _without_passwords(text: str) -> str:

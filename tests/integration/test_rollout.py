@@ -493,11 +493,13 @@ def test_the_reactor_rolls_out_on_a_push_and_keeps_its_text_as_text(fleet):
 
 
 @needs_git
-@pytest.mark.one_line(3006)
+@pytest.mark.one_line(3008)
 def test_each_branch_of_an_env_remote_is_fetched(fleet):
     master = fleet.lab.master(
         relay=False,
         pillar_roots={},
+        # This provider checks files out among the folders that are named after the branches.
+        git_pillar_provider="gitcli" if SALT_RELEASE >= (3008, 7) else "pygit2",
         git_pillar_base="main",
         ext_pillar=[{"git": [{f"__env__ {fleet.url}": [{"root": "pillar"}]}]}],
     )
@@ -506,8 +508,10 @@ def test_each_branch_of_an_env_remote_is_fetched(fleet):
     master.command("salt_run", "saltutil.sync_runners").value()
     minion.ready()
     run("git", "checkout", "-q", "dev", cwd=fleet.work)
+    assert minion.call("match.pillar", "release:*") is True  # So the branch has a clone.
     commit = fleet.release("on_dev", "dev")
-    rollout(master, "*", f"commit={commit}").value()
+    result = rollout(master, "*", f"commit={commit}").value()
+    assert result["revisions"][0]["environments"]["dev"] == commit
     assert minion.call("match.pillar", "release:on_dev") is True
 
 

@@ -32,6 +32,8 @@ class Fleet:
         )
         self.push({"salt/branch.txt": "dev"}, "dev")
         served = (sources or self._git_and_tower)(self.url)
+        # Salt would choose by what is installed, and the benchmarks' figures would vary with it.
+        served.update(gitfs_provider="gitpython", git_pillar_provider="gitpython")
         self.master = lab.master(
             relay=False, pillar_roots={}, gather_job_timeout=5, **served, **config
         ).start()

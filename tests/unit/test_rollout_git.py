@@ -1,10 +1,12 @@
 """What ``commit`` and ``revisions`` make of real repositories, with each git provider."""
 
-import importlib.util
+import os
+import pathlib
 
 import pytest
 import salt.config
 import salt.utils.gitfs
+from salt.exceptions import SaltRunnerError
 
 from _runners import _rollout_git as git
 from _runners._rollout_plan import Use
@@ -14,11 +16,9 @@ from tests.lab.routes import commit, needs_git, run
 
 pytestmark = needs_git
 
-PROVIDERS = ["gitpython"]
+PROVIDERS = ["gitpython", "pygit2"]
 if hasattr(salt.utils.gitfs, "GitCLI"):
     PROVIDERS.append("gitcli")
-if importlib.util.find_spec("pygit2"):
-    PROVIDERS.append("pygit2")
 BASE = Use(("base",))
 
 
@@ -26,26 +26,32 @@ class Repository:
     def __init__(self, folder):
         self.folder = folder
         self.url = folder.as_uri()
+        self.pushes = 0
         self.first = self.push("main")
 
     def push(self, branch):
         if self.folder.exists():
-            run("git", "checkout", "-q", "main", cwd=self.folder)
             run("git", "checkout", "-qB", branch, cwd=self.folder)
-        write(self.folder / f"{len(list(self.folder.glob('*')))}.sls", f"{self.url}: {branch}")
+        self.pushes += 1
+        for folder in ("", "pillar", "pillar/deep"):
+            write(self.folder / folder / "push.sls", f"{self.url}: {self.pushes}")
         commit(self.folder)
         pushed = run("git", "rev-parse", "HEAD", cwd=self.folder).strip()
         run("git", "checkout", "-q", "main", cwd=self.folder)
         return pushed
 
 
-@pytest.fixture(params=PROVIDERS)
-def opts(request, tmp_path):
+def master_opts(folder, provider):
     salt.utils.gitfs.GitFS.instance_map.clear()
     opts = salt.config.master_config(None)
-    opts.update(cachedir=str(tmp_path / "cache"), gitfs_base="main", git_pillar_base="main")
-    opts.update(gitfs_provider=request.param, git_pillar_provider=request.param)
+    opts.update(cachedir=str(folder / "cache"), gitfs_base="main", git_pillar_base="main")
+    opts.update(gitfs_provider=provider, git_pillar_provider=provider)
     return opts
+
+
+@pytest.fixture(params=PROVIDERS)
+def opts(request, tmp_path):
+    return master_opts(tmp_path, request.param)
 
 
 def test_a_commit_holds_only_where_a_minion_is_served_it(opts, tmp_path):
@@ -74,17 +80,65 @@ def test_a_commit_holds_only_where_a_minion_is_served_it(opts, tmp_path):
     assert not git.serves(remotes, "a1" * 20, None)
 
 
-def test_an_env_remote_serves_each_minion_its_own_branch(opts, tmp_path):
+def compiled(opts, pillarenv):
+    """Check out as a compile does, and return the number of the push that it would read."""
+    (config,) = git.pillar_configs(opts)
+    (clone,) = git._pillar_providers(opts, config, pillarenv)
+    return int(pathlib.Path(clone.checkout(), "push.sls").read_text().split()[-1])
+
+
+@pytest.mark.parametrize("root", ["", "pillar"])
+@pytest.mark.parametrize("branch", ["team/dev", "__env__"])
+def test_a_compile_reads_the_commit_that_is_reported(opts, tmp_path, branch, root):
     pillar = Repository(tmp_path / "pillar")
-    opts.update(ext_pillar=[{"git": [f"__env__ {pillar.url}"]}])
+    opts.update(ext_pillar=[{"git": [f"{branch} {pillar.url}"]}], git_pillar_root=root)
+    for _ in range(2):  # The first time, an __env__ remote has no clone of the branch.
+        pushed = pillar.push("team/dev")
+        (remote,) = git.fetch_all(opts, 5)
+        assert compiled(opts, "team/dev") == pillar.pushes
+        assert remote.revisions()["environments"]["team/dev"] == pushed
+    assert git.serves([remote], pushed, [Use(("base",), pillarenv="team/dev")])
+    assert not git.serves([remote], pushed, [Use(("base",), pillarenv="base")])
+
+
+def test_a_commit_that_a_compile_would_not_read_is_not_served(opts, tmp_path):
+    pillar = Repository(tmp_path / "pillar")
+    opts.update(ext_pillar=[{"git": [f"main {pillar.url}"]}], git_pillar_root="mistyped")
+    assert not git.serves(git.fetch_all(opts, 5), pillar.first, None)
+
+
+def test_a_checkout_that_stays_locked_is_an_error(opts, tmp_path):
+    pillar = Repository(tmp_path / "pillar")
+    opts.update(ext_pillar=[{"git": [f"main {pillar.url}"]}])
+    git.fetch_all(opts, 5)
+    pillar.push("main")
+    (clone,) = git._pillar_providers(opts, [f"main {pillar.url}"], None)
+    write(pathlib.Path(clone.get_salt_working_dir(), "checkout.lk"), f"{os.getpid()}\n")
+    with pytest.raises(SaltRunnerError, match=r"stayed locked .* type=checkout"):
+        git.fetch_all(opts, 1)
+
+
+@pytest.mark.parametrize(
+    ("remote", "master", "use", "served"),
+    [
+        ("__env__", {}, Use((), own_saltenv="dev"), True),
+        ("__env__", {}, BASE, False),
+        ("__env__", {"pillarenv": "dev"}, BASE, True),
+        ("dev", {}, Use((), own_saltenv="base"), True),
+        ("dev", {"pillarenv_from_saltenv": True}, Use((), own_saltenv="base"), False),
+    ],
+)
+def test_a_minion_without_a_pillarenv(tmp_path, remote, master, use, served):
+    pillar = Repository(tmp_path / "pillar")
+    opts = {**master_opts(tmp_path, "pygit2"), **master}
+    opts.update(ext_pillar=[{"git": [f"{remote} {pillar.url}"]}])
     on_dev = pillar.push("dev")
-    remotes = git.fetch_all(opts, 5)
-    assert git.serves(remotes, on_dev, [Use(("base",), pillarenv="dev")])
-    assert not git.serves(remotes, on_dev, [BASE])
+    assert git.serves(git.fetch_all(opts, 5), on_dev, [use]) is served
 
 
 @pytest.mark.skipif(SALT_RELEASE < (3008, 7), reason="until then git_pillar takes no commit")
-def test_a_pillar_remote_that_is_pinned_to_a_commit(opts, tmp_path):
+def test_a_pillar_remote_that_is_pinned_to_a_commit(tmp_path):
+    opts = master_opts(tmp_path, "gitpython")  # Salt's other providers fail to check it out.
     pillar = Repository(tmp_path / "pillar")
     newest = pillar.push("main")
     remote = {f"{pillar.first} {pillar.url}": [{"env": "base"}, {"fallback": "main"}]}
