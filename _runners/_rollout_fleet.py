@@ -32,7 +32,8 @@ import salt.utils.event
 from salt.exceptions import SaltClientError, SaltException
 
 from ._rollout_arguments import Batch, Call, Settings
-from ._rollout_plan import Job, Outcome, Plan, Reply, Steps
+from ._rollout_plan import Job, Outcome, Plan, Steps
+from ._rollout_replies import Reply
 
 log = logging.getLogger(__name__)
 

@@ -27,7 +27,8 @@ from salt.exceptions import CommandExecutionError, SaltInvocationError, SaltRunn
 from . import _rollout_git as git
 from ._rollout_arguments import Call, Settings, expand_nodegroups
 from ._rollout_fleet import RollCall
-from ._rollout_plan import Use, some
+from ._rollout_plan import Use
+from ._rollout_replies import some
 
 _DIGESTS_IN_A_JOB = 4
 _GIT_LOCK_SECONDS = 120

@@ -7,11 +7,23 @@ Most minions need one waiting ``sync_all``. More jobs follow only on evidence th
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from ._rollout_arguments import Call, Settings
+from ._rollout_replies import (
+    Answer,
+    Changes,
+    Reply,
+    cause_of,
+    count_states,
+    is_fresh,
+    is_unavailable,
+    mapping_under,
+    name_under,
+    names_under,
+    some,
+)
 
 # A move to another environment can bring a grain that causes another move, but not for ever.
 _MAX_SYNCS = 5
@@ -32,13 +44,6 @@ class Job(NamedTuple):
     seconds: float  # How long it may run. With 0, for as long as the minion says that it does.
     is_sync: bool = True  # A sync ends itself when its time is up. A function of ``then`` does not.
     pause: float = 0  # Seconds to wait before it is published.
-
-
-class Reply(NamedTuple):
-    jid: str
-    ok: bool
-    value: object = None
-    silence: str | None = None  # Why there is no return, if there is none.
 
 
 class Use(NamedTuple):
@@ -64,7 +69,6 @@ class Served(Protocol):
 
 T = TypeVar("T")
 Steps = Generator[Job, Reply, T]
-Answer = Mapping[str, object]  # The details of a sync, or what is pending.
 
 
 class _Ended(Exception):
@@ -89,7 +93,7 @@ class Plan:
         self._served = served
         self._now = now
         self._deadline = now() + (settings.timeout or math.inf)
-        self._changes = _Changes()
+        self._changes = Changes()
         self._parameters: list[str] = []  # Those of the minion's sync_all, once it has been asked.
 
     def steps(self) -> Steps[Outcome]:
@@ -110,7 +114,7 @@ class Plan:
 
     def _dry_run(self) -> Steps[None]:
         reply = yield from self._timed(self._pending())
-        if not reply.ok and _is_unavailable("saltutil.pending", reply):
+        if not reply.ok and is_unavailable("saltutil.pending", reply):
             raise _Ended("it has no saltutil.pending: its saltutil-wait is missing or too old")
         if not reply.ok and (yield from self._is_older()):
             reply = yield from self._timed(_for_older(self._pending()))
@@ -129,7 +133,7 @@ class Plan:
         for _ in range(_MAX_SYNCS):
             answer = yield from self._until_served(self._sync, reply, self._changes.add_sync)
             # A sync that changes a file compiles the new pillar first, and follows a move itself.
-            if _mapping(answer, "code").get("changed") or not self._may_have_moved(answer):
+            if mapping_under(answer, "code").get("changed") or not self._may_have_moved(answer):
                 return
             if (yield from self._has_its_modules()):
                 return
@@ -178,16 +182,16 @@ class Plan:
             )
 
     def _note_masters(self, answer: Answer) -> None:
-        masters = _mapping(answer, "masters")
-        self.masters = [name for name in masters if _is_fresh(masters[name])]
+        masters = mapping_under(answer, "masters")
+        self.masters = [name for name in masters if is_fresh(masters[name])]
 
     def _other_code(self, answer: Answer) -> list[str]:
         """Note where the minion takes its code from, and name the environments that differ."""
         if "code" not in answer:
             return []
-        code = _mapping(answer, "code")
-        digests = _mapping(code, "digests")
-        self.use = Use(tuple(digests), _name(code, "pillarenv"), _name(code, "saltenv"))
+        code = mapping_under(answer, "code")
+        digests = mapping_under(code, "digests")
+        self.use = Use(tuple(digests), name_under(code, "pillarenv"), name_under(code, "saltenv"))
         self.compared = True
         return [env for env in digests if not self._served.agrees(env, str(digests[env]))]
 
@@ -196,7 +200,7 @@ class Plan:
         if self._seconds_left() <= 0:
             return False
         reply = yield from self._ask(Call("sys.argspec", ["saltutil.sync_all"]))
-        self._parameters = names_under(_mapping(reply.value, "saltutil.sync_all"), "args")
+        self._parameters = names_under(mapping_under(reply.value, "saltutil.sync_all"), "args")
         # Only on positive evidence: a stock sync would install what a waiting one has refused.
         return bool(self._parameters) and "served" not in self._parameters
 
@@ -254,7 +258,7 @@ class Plan:
         for arguments in choices:
             reply = yield from self._ask(Call("saltutil.sync_modules", kwargs=arguments))
             if not reply.ok:
-                raise _Ended(f"could not deliver saltutil-wait: {_cause(reply)}")
+                raise _Ended(f"could not deliver saltutil-wait: {cause_of(reply)}")
             self._changes.add_names("synced", reply.value)
             older = yield from self._is_older()
             if not older or "wait" in self._parameters:
@@ -272,7 +276,7 @@ class Plan:
             if left <= 0:
                 raise _Ended(f"then_timeout={limit:g} had passed before {call.function} began")
             reply = yield Job(call, _whole_seconds(left, limit), is_sync=False)
-            states = _count_states(reply.value)
+            states = count_states(reply.value)
             failed_states = names_under(states, "failed_ids")
             passed = reply.ok and reply.value is not False and not failed_states
             record.update(passed=passed, jid=reply.jid)
@@ -329,13 +333,6 @@ def _whole_seconds(left: float, limit: float) -> float:
     return min(max(math.ceil(left), 1), limit)
 
 
-def some(names: Sequence[str], limit: int = 10) -> str:
-    text = ", ".join(names[:limit])
-    if len(names) > limit:
-        text += f" and {len(names) - limit} more"
-    return text
-
-
 def _for_older(call: Call, *refused: str) -> Call:
     """Leave out the arguments that an older release would refuse."""
     names = [name for name in call.kwargs if name not in ("served", *refused)]
@@ -345,7 +342,7 @@ def _for_older(call: Call, *refused: str) -> Call:
 def _has_new_code(answer: Answer) -> bool:
     # Where two environments have a module of one name, every sync reports that as synced.
     if "code" in answer:
-        return bool(_mapping(answer, "code").get("changed"))
+        return bool(mapping_under(answer, "code").get("changed"))
     return bool(names_under(answer, "synced") or names_under(answer, "removed"))
 
 
@@ -355,21 +352,7 @@ def _answer(reply: Reply) -> Answer:
         keys = reply.value.keys()
         if keys >= {"changed", "synced", "removed"} or keys >= {"pillar", "grains", "modules"}:
             return reply.value
-    raise _Ended(_cause(reply))
-
-
-def _cause(reply: Reply) -> str:
-    # Only an error's text is passed on. Data of an unknown shape could hold anything.
-    if reply.ok or not isinstance(reply.value, str):
-        return f"it returned an unexpected {type(reply.value).__name__}"
-    first_line = reply.value.strip().partition("\n")[0]
-    text = re.sub(r"^ERROR( executing '[\w.]+')?: ", "", first_line)
-    # After a render error's first clause comes an exception's own text, which may quote pillar.
-    return re.sub(r"(the pillar failed to render: .*?):( .*)?$", r"\1; see the master's log", text)
-
-
-def _is_unavailable(function: str, reply: Reply) -> bool:
-    return str(reply.value).startswith(f"'{function}' is not available")
+    raise _Ended(cause_of(reply))
 
 
 def _then_fault(call: Call, reply: Reply, failed_states: list[str]) -> str:
@@ -378,100 +361,6 @@ def _then_fault(call: Call, reply: Reply, failed_states: list[str]) -> str:
         return f"{call.function} failed in {some(failed_states)}"
     if reply.value is False:
         return f"{call.function} returned False"
-    if _is_unavailable(call.function, reply):
+    if is_unavailable(call.function, reply):
         return f"{call.function} is not available"
     return f"{call.function} failed"
-
-
-def _count_states(value: object) -> dict[str, object] | None:
-    """Sum up the return of a state run. None if *value* is anything else."""
-    if not isinstance(value, Mapping) or not value:
-        return None
-    if not all("_|-" in str(tag) and isinstance(value[tag], Mapping) for tag in value):
-        return None
-    in_order = sorted(value, key=lambda tag: value[tag].get("__run_num__", 0))
-    failed = [tag for tag in in_order if value[tag].get("result") is False]
-    ids = [str(value[tag].get("__id__") or tag.split("_|-")[1]) for tag in failed]
-    return {
-        "succeeded": len(value) - len(failed),
-        "changed": sum(bool(state.get("changes")) for state in value.values()),
-        "failed": len(failed),
-        "failed_ids": list(dict.fromkeys(ids)),
-    }
-
-
-def _mapping(outer: object, key: str) -> Mapping[str, object]:
-    if isinstance(outer, Mapping) and isinstance(inner := outer.get(key), Mapping):
-        return inner
-    return {}
-
-
-def names_under(outer: object, key: str) -> list[str]:
-    if isinstance(outer, Mapping) and isinstance(outer.get(key), (list, tuple)):
-        return [str(name) for name in outer[key]]
-    return []
-
-
-def _name(outer: Mapping[str, object], key: str) -> str | None:
-    if outer.get(key):
-        return str(outer[key])
-    return None
-
-
-def _is_fresh(master: object) -> bool:
-    return isinstance(master, Mapping) and master.get("outcome") == "fresh"
-
-
-class _Changes:
-    """The names of all that changed on one minion, over all of its jobs."""
-
-    def __init__(self) -> None:
-        self._changed: dict[str, set[str]] = {}
-        self._dropped: dict[str, set[str]] = {"pillar": set(), "grains": set()}
-        self._newly_not_loaded: set[str] = set()
-        self._not_loaded: Mapping[str, object] = {}
-        self._broken: list[str] = []
-        self._unreachable: list[str] = []
-
-    def add_names(self, kind: str, names: object) -> None:
-        self._changed.setdefault(kind, set()).update(names_under({kind: names}, kind))
-
-    def add_pending(self, answer: Answer) -> None:
-        self._add_data(answer, changed=answer)
-        self.add_names("modules", answer["modules"])
-        self._add_loading(answer)
-
-    def add_sync(self, answer: Answer, refreshed: bool = True) -> None:
-        self._add_data(answer, changed=_mapping(answer, "changed"))
-        self.add_names("synced", answer["synced"])
-        self.add_names("removed", answer["removed"])
-        self._newly_not_loaded.update(names_under(answer, "newly_not_loaded"))
-        if refreshed:
-            self._add_loading(answer)
-            masters = _mapping(answer, "masters")
-            self._unreachable = [name for name in masters if not _is_fresh(masters[name])]
-
-    def report(self) -> dict[str, object]:
-        report: dict[str, object] = {kind: sorted(names) for kind, names in self._changed.items()}
-        notes = {
-            "not_loaded": self._not_loaded,
-            "newly_not_loaded": sorted(self._newly_not_loaded.intersection(self._not_loaded)),
-            "broken": self._broken,
-            "unreachable": self._unreachable,
-        }
-        report.update({key: note for key, note in notes.items() if note})
-        if any(self._dropped.values()):
-            report["dropped"] = {kind: sorted(keys) for kind, keys in self._dropped.items()}
-        return report
-
-    def _add_data(self, answer: Answer, changed: Mapping[str, object]) -> None:
-        for kind, dropped in self._dropped.items():
-            self.add_names(kind, changed.get(kind))
-            # A key that an earlier job dropped is back if this one has changed it.
-            dropped.difference_update(names_under(changed, kind))
-            dropped.update(names_under(answer.get("dropped"), kind))
-
-    def _add_loading(self, answer: Answer) -> None:
-        self._not_loaded = _mapping(answer, "not_loaded")
-        self._broken = names_under(answer, "broken")
-        self._newly_not_loaded.update(names_under(answer, "newly_not_loaded"))

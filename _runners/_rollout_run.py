@@ -1,4 +1,4 @@
-"""One rollout from start to end, and what it tells people.
+"""One rollout from start to end.
 
 The steps: check the arguments; call the roll; bring the master up to date; take each minion
 through its plan; check ``commit`` against the environments that the minions have used.
@@ -6,7 +6,6 @@ through its plan; check ``commit`` against the environments that the minions hav
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import logging
 import signal
@@ -22,27 +21,11 @@ from salt.exceptions import SaltException
 from . import _rollout_arguments as arguments
 from ._rollout_fleet import Bus, Fleet, Waits, Window
 from ._rollout_master import Master, Refusal
-from ._rollout_plan import Outcome, Plan, Status, names_under, some
+from ._rollout_plan import Outcome, Plan
+from ._rollout_replies import some
+from ._rollout_report import Report, Result, line
 
 log = logging.getLogger(__name__)
-
-_WORDS: dict[Status, str] = {
-    "live": "live",
-    "pending": "checked",
-    "not_tried": "not tried",
-    "unfinished": "unfinished",
-    "no_answer": "did not answer",
-    "failed": "failed",
-}
-# What a minion's line shows. Modules that did not load before either would bury the rest.
-_SHOWN = ("pillar", "grains", "modules", "synced", "removed", "newly_not_loaded", "unreachable")
-_NAMES_IN_THE_SUMMARY = 20
-_STILL_SERVED = (
-    "The master still serves this push, so any highstate will take it until it is reverted"
-)
-
-Result = dict[str, object]
-Groups = Mapping[Status, Mapping[str, Outcome]]
 
 
 # A reactor keeps the saltutil_rollout.py that it has loaded, through an upgrade. So this file
@@ -240,128 +223,6 @@ class _Interrupt:
         self.asked = True
         if again or self.at_once:
             raise KeyboardInterrupt
-
-
-# What the rollout tells people.
-
-
-class Report:
-    """What a rollout has found. Each step fills its part in, so an error loses none of it."""
-
-    def __init__(self) -> None:
-        self.test = False
-        self.outcomes: Mapping[str, Outcome] = {}
-        self.then: dict[str, list[dict[str, object]]] | None = None
-        self.master: Mapping[str, Sequence[str]] = {"synced": [], "removed": []}
-        self.master_refused = False
-        self.broken_on_master: Sequence[str] = ()
-        self.revisions: list[dict[str, object]] = []
-        self.warnings: list[str] = []
-        self.stopped: str | None = None
-        self.error: str | None = None
-
-    def result(self) -> Result:
-        """Build the result. It is a success only if there are minions and each one ended well."""
-        good: Status = "pending" if self.test else "live"
-        groups: dict[Status, dict[str, Outcome]] = {status: {} for status in _WORDS}
-        for minion, outcome in self.outcomes.items():
-            groups[outcome.status][minion] = outcome
-        if not self.outcomes:
-            self.error = self.error or "no minion matches the target"
-        if not groups["not_tried"] and not groups["unfinished"]:
-            self.stopped = None  # Closing the window has stopped nothing.
-
-        result: Result = {
-            "retcode": int(bool(self.error) or len(groups[good]) < len(self.outcomes)),
-            "error": self.error,
-            "warning": ". ".join(self.warnings) or None,
-            "stopped": self.stopped,
-            "master": self.master,
-            "revisions": self.revisions,
-            "not_tried": list(groups["not_tried"]),
-            "summary": "\n".join(self._summary(groups, good)),
-        }
-        result[good] = {minion: outcome.report for minion, outcome in groups[good].items()}
-        for status in ("unfinished", "no_answer", "failed"):
-            result[status] = {minion: outcome.cause for minion, outcome in groups[status].items()}
-        if self.then is not None:
-            result["then"] = self.then
-        return result
-
-    def _summary(self, groups: Groups, good: Status) -> list[str]:
-        lines = []
-        if self.outcomes:
-            lines.append(_headline(groups, good, len(self.outcomes)))
-        if changes := _changes(self.master):
-            lines.append(f"Master: {changes}")
-        broken = set(self.broken_on_master)
-        for outcome in groups[good].values():
-            broken.update(names_under(outcome.report, "broken"))
-        if broken:
-            lines.append(f"Broken, but no loss: {some(sorted(broken))}")
-        if self.test and self.then is not None:
-            lines.append("Then: not run, because of test=True")
-        lines += [f"Warning: {warning}" for warning in self.warnings]
-        if self.stopped:
-            lines.append(f"Stopped: {self.stopped}")
-        if groups["failed"] or self.master_refused or (self.stopped and groups["no_answer"]):
-            lines.append(_STILL_SERVED)
-        lines += _troubles(groups)
-        if self.error:
-            lines.append(f"Error: {self.error}")
-        return lines
-
-
-def line(minion: str, outcome: Outcome, then: Sequence[str] = ()) -> str:
-    """Describe how one minion ended. *then* names the functions that a live one has passed."""
-    if outcome.report is None:
-        return f"{minion}: {_WORDS[outcome.status]}: {outcome.cause}"
-    changes = _changes(outcome.report)
-    if outcome.status == "pending":
-        if changes:
-            return f"{minion}: pending: {changes}"
-        return f"{minion}: nothing is pending"
-    text = f"{minion}: live: {changes or 'no changes'}"
-    if then:
-        text += f"; passed {', '.join(then)}"
-    return text
-
-
-def _changes(report: Mapping[str, Any]) -> str:
-    parts = []
-    for kind in _SHOWN:
-        # A lost key comes first, so that a long list never hides it.
-        dropped = report.get("dropped", {}).get(kind, [])
-        names = [f"{name} (removed)" for name in dropped]
-        names += [name for name in report.get(kind, ()) if name not in dropped]
-        if names:
-            parts.append(f"{kind.replace('_', ' ')} {some(names)}")
-    return "; ".join(parts)
-
-
-def _headline(groups: Groups, good: Status, total: int) -> str:
-    counts = [f"{len(groups[good])} of {total} {_WORDS[good]}"]
-    if good == "pending":
-        busy = [each for each in groups[good].values() if _changes(each.report or {})]
-        counts.append(f"{len(busy)} with changes pending")
-    for status, group in groups.items():
-        if group and status != good:
-            counts.append(f"{len(group)} {_WORDS[status]}")
-    return "Minions: " + ", ".join(counts)
-
-
-def _troubles(groups: Groups) -> list[str]:
-    """List what did not end well, the failures last. Minions with one cause share an entry."""
-    lines = []
-    for status in ("not_tried", "unfinished", "no_answer", "failed"):
-        by_cause = collections.defaultdict(list)
-        for minion, outcome in groups[status].items():
-            by_cause[outcome.cause].append(minion)
-        for cause, minions in by_cause.items():
-            limit = _NAMES_IN_THE_SUMMARY if status == "not_tried" else len(minions)
-            lines.append(f"{_WORDS[status].capitalize()}: {some(minions, limit)}")
-            lines += [f"    {text}" for text in cause.splitlines()]
-    return lines
 
 
 def _screen(opts: dict[str, Any]) -> TextIO | None:

@@ -3,7 +3,7 @@
 import pytest
 
 from _runners._rollout_plan import Outcome, Use
-from _runners._rollout_run import Report, line
+from _runners._rollout_report import Report, line
 from tests.lab.simulation import (
     ONE_ENVIRONMENT,
     PING,

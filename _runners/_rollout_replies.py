@@ -1,0 +1,131 @@
+"""Read what a minion has returned. It may be of any shape, and hold pillar values."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+Answer = Mapping[str, object]  # The details of a sync, or what is pending.
+
+
+class Reply(NamedTuple):
+    jid: str
+    ok: bool
+    value: object = None
+    silence: str | None = None  # Why there is no return, if there is none.
+
+
+def cause_of(reply: Reply) -> str:
+    # Only an error's text is passed on. Data of an unknown shape could hold anything.
+    if reply.ok or not isinstance(reply.value, str):
+        return f"it returned an unexpected {type(reply.value).__name__}"
+    first_line = reply.value.strip().partition("\n")[0]
+    text = re.sub(r"^ERROR( executing '[\w.]+')?: ", "", first_line)
+    # After a render error's first clause comes an exception's own text, which may quote pillar.
+    return re.sub(r"(the pillar failed to render: .*?):( .*)?$", r"\1; see the master's log", text)
+
+
+def is_unavailable(function: str, reply: Reply) -> bool:
+    return str(reply.value).startswith(f"'{function}' is not available")
+
+
+def count_states(value: object) -> dict[str, object] | None:
+    """Sum up the return of a state run. None if *value* is anything else."""
+    if not isinstance(value, Mapping) or not value:
+        return None
+    if not all("_|-" in str(tag) and isinstance(value[tag], Mapping) for tag in value):
+        return None
+    in_order = sorted(value, key=lambda tag: value[tag].get("__run_num__", 0))
+    failed = [tag for tag in in_order if value[tag].get("result") is False]
+    ids = [str(value[tag].get("__id__") or tag.split("_|-")[1]) for tag in failed]
+    return {
+        "succeeded": len(value) - len(failed),
+        "changed": sum(bool(state.get("changes")) for state in value.values()),
+        "failed": len(failed),
+        "failed_ids": list(dict.fromkeys(ids)),
+    }
+
+
+def mapping_under(outer: object, key: str) -> Mapping[str, object]:
+    if isinstance(outer, Mapping) and isinstance(inner := outer.get(key), Mapping):
+        return inner
+    return {}
+
+
+def names_under(outer: object, key: str) -> list[str]:
+    if isinstance(outer, Mapping) and isinstance(outer.get(key), (list, tuple)):
+        return [str(name) for name in outer[key]]
+    return []
+
+
+def name_under(outer: Mapping[str, object], key: str) -> str | None:
+    if outer.get(key):
+        return str(outer[key])
+    return None
+
+
+def is_fresh(master: object) -> bool:
+    return isinstance(master, Mapping) and master.get("outcome") == "fresh"
+
+
+class Changes:
+    """The names of all that changed on one minion, over all of its jobs."""
+
+    def __init__(self) -> None:
+        self._changed: dict[str, set[str]] = {}
+        self._dropped: dict[str, set[str]] = {"pillar": set(), "grains": set()}
+        self._newly_not_loaded: set[str] = set()
+        self._not_loaded: Mapping[str, object] = {}
+        self._broken: list[str] = []
+        self._unreachable: list[str] = []
+
+    def add_names(self, kind: str, names: object) -> None:
+        self._changed.setdefault(kind, set()).update(names_under({kind: names}, kind))
+
+    def add_pending(self, answer: Answer) -> None:
+        self._add_data(answer, changed=answer)
+        self.add_names("modules", answer["modules"])
+        self._add_loading(answer)
+
+    def add_sync(self, answer: Answer, refreshed: bool = True) -> None:
+        self._add_data(answer, changed=mapping_under(answer, "changed"))
+        self.add_names("synced", answer["synced"])
+        self.add_names("removed", answer["removed"])
+        self._newly_not_loaded.update(names_under(answer, "newly_not_loaded"))
+        if refreshed:
+            self._add_loading(answer)
+            masters = mapping_under(answer, "masters")
+            self._unreachable = [name for name in masters if not is_fresh(masters[name])]
+
+    def report(self) -> dict[str, object]:
+        report: dict[str, object] = {kind: sorted(names) for kind, names in self._changed.items()}
+        notes = {
+            "not_loaded": self._not_loaded,
+            "newly_not_loaded": sorted(self._newly_not_loaded.intersection(self._not_loaded)),
+            "broken": self._broken,
+            "unreachable": self._unreachable,
+        }
+        report.update({key: note for key, note in notes.items() if note})
+        if any(self._dropped.values()):
+            report["dropped"] = {kind: sorted(keys) for kind, keys in self._dropped.items()}
+        return report
+
+    def _add_data(self, answer: Answer, changed: Mapping[str, object]) -> None:
+        for kind, dropped in self._dropped.items():
+            self.add_names(kind, changed.get(kind))
+            # A key that an earlier job dropped is back if this one has changed it.
+            dropped.difference_update(names_under(changed, kind))
+            dropped.update(names_under(answer.get("dropped"), kind))
+
+    def _add_loading(self, answer: Answer) -> None:
+        self._not_loaded = mapping_under(answer, "not_loaded")
+        self._broken = names_under(answer, "broken")
+        self._newly_not_loaded.update(names_under(answer, "newly_not_loaded"))
+
+
+def some(names: Sequence[str], limit: int = 10) -> str:
+    text = ", ".join(names[:limit])
+    if len(names) > limit:
+        text += f" and {len(names) - limit} more"
+    return text
