@@ -46,6 +46,8 @@ _PUBLISH_SECONDS = 60
 _FORWARDED = re.compile(
     r"(syndic/(?P<syndic>[^/]+)/)+(salt/job/)?(?P<jid>[0-9]{20}(_[0-9]+)?)(/new)?"
 )
+# How often in a row a minion may answer a check without a sign of its job.
+_MISSES = 3
 _NO_MASTER = "cannot reach the master's event bus; is the master running, and as this user?"
 
 
@@ -166,8 +168,8 @@ class Fleet:
         self._steps: dict[str, Steps[Outcome]] = {}
         self._due: list[tuple[str, Job]] = []
         self._awaited: dict[str, set[str]] = {}  # By jid, the minions that have not returned.
-        # By the jid of a check, the minions that have not yet said that their job is running.
-        self._unconfirmed: dict[str, set[str]] = {}
+        # By the jid of a check and by minion, whether its answer showed a sign of the job.
+        self._signs: dict[str, dict[str, bool]] = {}
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._timer_numbers = itertools.count()
 
@@ -226,9 +228,8 @@ class Fleet:
             self._take_roll_call(heard)
         elif isinstance(heard, Forwarded):
             return
-        elif heard.jid in self._unconfirmed:
-            if heard.ok and heard.value:
-                self._unconfirmed[heard.jid].discard(heard.minion)
+        elif heard.jid in self._signs:
+            self._signs[heard.jid][heard.minion] = heard.ok and bool(heard.value)
         else:
             self._reply(heard.minion, Reply(heard.jid, heard.ok, heard.value))
 
@@ -302,21 +303,31 @@ class Fleet:
             silence = f"job {jid} did not return in {limit:g} s"
             self._after(limit, lambda: self._give_up(jid, minions, silence))
         if not (job.seconds and job.is_sync):
-            self._after(self._waits.first_check, lambda: self._check(jid))
+            self._after(self._waits.first_check, lambda: self._check(jid, minions))
 
-    def _check(self, jid: str) -> None:
-        """Ask whether a job is still running, for as long as it is, as the salt command does."""
-        minions = sorted(self._awaited.get(jid, ()))
+    def _check(self, jid: str, among: Collection[str], misses: int = 0) -> None:
+        """Ask whether a job is still running, for as long as it is, as the salt command does.
+
+        ``find_job`` does not see a job in Salt's state queue. Such a job waits only while another
+        state run goes on, so after a miss we ask for any state run. Between two runs there is none
+        for a moment, so one miss of that is no proof either.
+        """
+        minions = sorted(self._awaited.get(jid, set()).intersection(among))
         if not minions:
             return
-        check = self._bus.publish(minions, "list", Call("saltutil.find_job", [jid]))
-        unconfirmed = set(minions)
-        self._unconfirmed[check] = unconfirmed
+        question = Call("state.running") if misses else Call("saltutil.find_job", [jid])
+        check = self._bus.publish(minions, "list", question)
+        signs: dict[str, bool] = {}
+        self._signs[check] = signs
 
         def judge() -> None:
-            self._unconfirmed.pop(check, None)
-            self._give_up(jid, unconfirmed, f"job {jid} did not return, and is not seen to run")
-            self._check(jid)
+            self._signs.pop(check, None)
+            seen = {minion for minion in signs if signs[minion]}
+            doubted = signs.keys() - seen if misses + 1 < _MISSES else set()
+            lost = set(minions) - seen - doubted
+            self._give_up(jid, lost, f"job {jid} did not return, and is not seen to run")
+            self._check(jid, seen)
+            self._check(jid, doubted, misses + 1)
 
         self._after(self._waits.answer, judge)
 

@@ -20,6 +20,7 @@ from ._rollout_replies import (
     is_fresh,
     is_unavailable,
     mapping_under,
+    met_a_state_run,
     name_under,
     names_under,
     some,
@@ -269,13 +270,14 @@ class Plan:
         )
 
     def _run_then(self) -> Steps[None]:
-        limit = self._settings.then_timeout
-        deadline = self._now() + (limit or math.inf)
+        deadline = self._now() + (self._settings.then_timeout or math.inf)
         for call, record in zip(self._settings.then, self.then, strict=True):
-            left = deadline - self._now()
-            if left <= 0:
-                raise _Ended(f"then_timeout={limit:g} had passed before {call.function} began")
-            reply = yield Job(call, _whole_seconds(left, limit), is_sync=False)
+            reply = yield self._then_job(call, deadline)
+            # Only Salt knows which of its state functions take queue, and this answer shows it.
+            may_queue = call.function.startswith("state.") and "queue" not in call.kwargs
+            if may_queue and met_a_state_run(reply):
+                queued = call._replace(kwargs={**call.kwargs, "queue": True})
+                reply = yield self._then_job(queued, deadline)
             states = count_states(reply.value)
             failed_states = names_under(states, "failed_ids")
             passed = reply.ok and reply.value is not False and not failed_states
@@ -283,9 +285,16 @@ class Plan:
             if states:
                 record["states"] = states
             if reply.silence:
-                raise _Ended(f"{call.function}: {reply.silence}", "no_answer")
+                raise _Ended(f"{call.function}: {reply.silence}; it may still run", "no_answer")
             if not passed:
                 raise _Ended(f"{_then_fault(call, reply, failed_states)}; see job {reply.jid}")
+
+    def _then_job(self, call: Call, deadline: float) -> Job:
+        limit = self._settings.then_timeout
+        left = deadline - self._now()
+        if left <= 0:
+            raise _Ended(f"then_timeout={limit:g} had passed before {call.function} began")
+        return Job(call, _whole_seconds(left, limit), is_sync=False)
 
     def _sync(self) -> Call:
         waiting = {"wait": True, "details": True, "clean_pillar_cache": True}
@@ -361,6 +370,8 @@ def _then_fault(call: Call, reply: Reply, failed_states: list[str]) -> str:
         return f"{call.function} failed in {some(failed_states)}"
     if reply.value is False:
         return f"{call.function} returned False"
+    if met_a_state_run(reply):
+        return f"{call.function} did not start, because another state run was going on"
     if is_unavailable(call.function, reply):
         return f"{call.function} is not available"
     return f"{call.function} failed"

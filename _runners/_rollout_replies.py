@@ -30,6 +30,15 @@ def is_unavailable(function: str, reply: Reply) -> bool:
     return str(reply.value).startswith(f"'{function}' is not available")
 
 
+def met_a_state_run(reply: Reply) -> bool:
+    """Tell whether Salt has refused to start a state run, because another one is going on."""
+    if reply.ok or not isinstance(reply.value, list) or not reply.value:
+        return False
+    return all(
+        re.match(r'The function "[^"]+" is running as PID', str(each)) for each in reply.value
+    )
+
+
 def count_states(value: object) -> dict[str, object] | None:
     """Sum up the return of a state run. None if *value* is anything else."""
     if not isinstance(value, Mapping) or not value:

@@ -231,24 +231,40 @@ def test_then_checks_each_minion_before_the_next_starts(site, tmp_path):
 
 
 @pytest.mark.one_line(3007)
-def test_then_goes_on_while_the_minion_runs_it_and_ends_when_it_falls_silent(site, tmp_path):
-    minion = site.minions[0]
-    flag = tmp_path / "gate"
-    command = rollout(site.master, minion.id, f"then={{probe.paused: [{flag}, test.true]}}")
-    until(flag.exists, "the function to start")
-    with salt.utils.event.get_master_event(site.master.opts, site.master.opts["sock_dir"]) as bus:
-        # The second check shows that the answer to the first has kept the job alive.
-        for _ in range(2):
-            assert bus.get_event(120, "salt/job/*/new", match_type="fnmatch")
-    assert command.process.poll() is None
-    minion.signal(signal.SIGSTOP)
-    try:
+def test_then_waits_for_a_state_run_and_ends_when_a_minion_falls_silent(site, tmp_path):
+    master = site.master
+    patient, silent = site.minions
+    gate = f"{{% do salt['probe.paused']('{tmp_path}/' ~ grains.id, 'test.true') %}}"
+    master.write("slow.sls", gate + "slow: test.nop")
+    master.deploy("quick.sls", "quick: test.succeed_with_changes")
+    for minion in site.minions:
+        minion.begin("state.apply", "slow")
+        until((tmp_path / minion.id).exists, "the other state run")
+
+    def is_queued(minion):
+        return any(minion.root.glob("cache/**/queued_*.p"))
+
+    with contextlib.ExitStack() as stack:
+        for minion in site.minions:
+            stack.callback((tmp_path / minion.id).unlink, missing_ok=True)
+        stack.callback(silent.signal, signal.SIGCONT)
+        command = rollout(master, "*", "then={state.apply: [quick]}")
+        until(lambda: is_queued(patient) and is_queued(silent), "the jobs to be queued")
+        silent.signal(signal.SIGSTOP)
+        # Only a sign of the job takes the checks back from state.running to find_job.
+        with salt.utils.event.get_master_event(master.opts, master.opts["sock_dir"]) as bus:
+            checks = []
+            while checks[-2:] != ["state.running", "saltutil.find_job"]:
+                job = bus.get_event(30, "salt/job/*/new", match_type="fnmatch")
+                assert job, f"the checks ended after {checks}"
+                if patient.id in job["minions"]:
+                    checks.append(job["fun"])
+        (tmp_path / patient.id).unlink()
         result = command.result().value
-    finally:
-        minion.signal(signal.SIGCONT)
-        flag.unlink()
-    assert "is not seen to run" in result["no_answer"][minion.id]
-    until(lambda: not minion.call("saltutil.running"), "the job to end")
+    assert list(result["live"]) == [patient.id], result["summary"]
+    assert result["then"][patient.id][0]["states"]["changed"] == 1
+    assert "is not seen to run; it may still run" in result["no_answer"][silent.id]
+    until(lambda: not is_queued(silent) and not silent.call("saltutil.running"), "the jobs to end")
 
 
 @pytest.mark.one_line(3008)

@@ -20,6 +20,7 @@ NEW_PILLAR = Answer(details(pillar=["tier"]))
 NEW_MODULE = Answer(details(synced=["modules.new"]))
 OTHER_CODE = Answer(details(digest="old"))
 REFUSED = Answer("ERROR: the arguments are not valid", ok=False)
+BUSY = Answer(['The function "state.highstate" is running as PID 7 and was started at'], ok=False)
 NOTHING_PENDING = {"pillar": [], "grains": [], "modules": []}
 
 
@@ -46,15 +47,17 @@ def states(**results):
 class Run:
     """Gives one minion's jobs these answers, all of them."""
 
-    def __init__(self, answers, served=TWO_ENVIRONMENTS, running=lambda time: True, **arguments):
+    def __init__(self, answers, served=TWO_ENVIRONMENTS, signs=lambda *_: True, **arguments):
+        """*signs* answers a check, by its function and the time. None stands for silence."""
         answers = list(answers)
         self.jobs = []
 
         def answer(minion, call):
             if call == PING:
                 return Answer(True)
-            if call.function == "saltutil.find_job":
-                return Answer({"jid": call.args[0]}) if running(bus.time) else None
+            if call.function in ("saltutil.find_job", "state.running"):
+                sign = signs(call.function, bus.time)
+                return None if sign is None else Answer(sign)
             self.jobs.append({"function": call.function.removeprefix("saltutil."), **call.kwargs})
             return answers.pop(0)
 
@@ -250,9 +253,36 @@ def test_then_timeout_covers_all_of_the_functions():
 
 
 def test_a_minion_that_dies_during_then_is_noticed():
-    run = Run([IDLE, None], running=lambda time: time < 200, then="state.apply")
+    run = Run([IDLE, None], signs=lambda _, time: time < 200 or None, then="state.apply")
     assert run.outcome.status == "no_answer"
     assert 200 < run.seconds < 225
+
+
+def test_a_state_run_that_meets_another_is_queued_within_then_timeout():
+    run = Run([IDLE, BUSY, Answer(states(good=True), seconds=50)], then="state.apply")
+    assert run.each("queue") == [None, None, True]
+    assert run.outcome.status == "live"
+    run = Run([IDLE, BUSY, None], then="state.apply", then_timeout=30)
+    assert run.outcome.cause.endswith("did not return in 29 s; it may still run")
+
+
+@pytest.mark.parametrize("then", [{"state.apply": [{"queue": False}]}, "app.deploy"])
+def test_only_salts_own_functions_are_queued_and_only_if_the_caller_has_not_chosen(then):
+    assert "another state run was going on" in Run([IDLE, BUSY], then=then).outcome.cause
+
+
+def test_a_queued_job_is_awaited_even_if_a_check_falls_between_two_runs():
+    def signs(function, time):
+        return function == "state.running" and not 10 < time < 20
+
+    run = Run([IDLE, Answer(states(good=True), seconds=900)], signs=signs, then="state.apply")
+    assert run.outcome.status == "live"
+
+
+def test_a_job_that_a_living_minion_has_lost_is_given_up():
+    run = Run([IDLE, None], signs=lambda *_: False, then="state.apply")
+    assert run.outcome.cause.endswith("is not seen to run; it may still run")
+    assert run.seconds < 40
 
 
 @pytest.mark.parametrize("quote", [": key: secret\nmore secret", ":\nkey: secret"])
