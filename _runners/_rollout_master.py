@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import glob
 import hashlib
 import importlib
@@ -290,16 +291,15 @@ class Served:
 
     def __init__(self, server: Any, digest: Callable[[str], str]) -> None:
         self.environments = _environments(server)
-        self.override_in: str | None = None
-        for saltenv in self.environments:
-            if server.find_file("_modules/saltutil.py", saltenv)["path"]:
-                self.override_in = saltenv
-                break
+        self._find_file = functools.cache(server.find_file)  # Every new minion asks the same.
         self._digest = digest
         self._newest: dict[str, str] = {}
         # Each saltenv and digest that was served at some time during this rollout.
         self._served: set[tuple[str, str]] = set()
         self._learned_at: dict[str, float] = {}
+
+    def has(self, saltenv: str, path: str) -> bool:
+        return bool(self._find_file(path, saltenv)["path"])
 
     def learn(self, saltenv: str) -> None:
         self._newest[saltenv] = self._digest(saltenv)

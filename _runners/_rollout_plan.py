@@ -20,6 +20,7 @@ from ._rollout_replies import (
     is_fresh,
     is_unavailable,
     mapping_under,
+    may_sync,
     met_a_state_run,
     name_under,
     names_under,
@@ -30,6 +31,14 @@ from ._rollout_replies import (
 _MAX_SYNCS = 5
 _UNSETTLED = f"its modules still changed after {_MAX_SYNCS} syncs; its top file does not settle"
 _LONGEST_PAUSE = 4
+_OVERRIDE = "_modules/saltutil.py"
+_STATES = "_states/saltutil_refresh.py"
+# The options extension_modules, extmod_whitelist and extmod_blacklist, and nothing from pillar.
+_SYNC_OPTIONS = Call(
+    "config.option",
+    ["ext*mod*"],
+    {"wildcard": True, "omit_grains": True, "omit_pillar": True, "omit_master": True},
+)
 
 Status = Literal["live", "pending", "failed", "no_answer", "unfinished", "not_tried"]
 
@@ -59,7 +68,9 @@ class Served(Protocol):
     """What the master's file server holds."""
 
     environments: list[str]
-    override_in: str | None
+
+    def has(self, saltenv: str, path: str) -> bool:
+        """Tell whether the master serves a file."""
 
     def digests_for_a_job(self) -> dict[str, str]:
         """Give the digests of the environments that minions are likely to sync."""
@@ -207,8 +218,12 @@ class Plan:
 
     def _sync_older(self) -> Steps[bool]:
         """Take an older minion as far as it can go, and tell whether that has upgraded it."""
-        if "wait" not in self._parameters and not (yield from self._deliver()):
-            return True
+        if "wait" not in self._parameters:
+            yield from self._deliver()
+            if not (yield from self._is_older()):
+                return True
+            if "wait" not in self._parameters:
+                raise _Ended(f"it was given {_OVERRIDE}, but its sync_all still does not take wait")
         # 1.0.0 refuses expect, and 2.0.0 spends all of its time on one that only a move can meet.
         call = _for_older(self._sync(), "expect")
         for _ in range(_MAX_SYNCS):
@@ -235,39 +250,70 @@ class Plan:
     def _ask_for_its_use(self) -> Steps[None]:
         """Find the environments of an older release, which does not name them in its answer."""
         pillarenv = yield from self._ask(Call("config.option", ["pillarenv"]))
-        saltenvs = (self._settings.saltenv or "").split(",")
-        if not self._settings.saltenv:
-            top = yield from self._ask(Call("state.show_top"))
-            if not top.ok or not isinstance(top.value, Mapping):
-                raise _Ended(f"commit cannot be checked: job {top.jid} did not show its top file")
-            saltenvs = [str(saltenv) for saltenv in top.value] or ["base"]
+        saltenvs = yield from self._its_saltenvs()
+        if not saltenvs:
+            raise _Ended("commit cannot be checked: state.show_top fails there")
         self.use = Use(tuple(saltenvs), str(pillarenv.value or "") or None)
 
-    def _deliver(self) -> Steps[bool]:
-        """Bring saltutil-wait to a stock minion, and tell whether it got an older release."""
-        holder = self._served.override_in
-        if holder is None:
-            raise _Ended(
-                "its saltutil.sync_all does not take wait, and the master serves no "
-                "_modules/saltutil.py to give it"
-            )
-        # Stock Salt deletes the modules of every environment that it is not given, so the top file
-        # gets the first try.
-        choices: list[dict[str, object]] = [{}, {"saltenv": holder}]
+    def _its_saltenvs(self) -> Steps[list[str]]:
+        """Name the environments that the minion would sync, or none if it cannot tell."""
         if self._settings.saltenv:
-            choices = [{"saltenv": f"{holder},{self._settings.saltenv}"}]
-        for arguments in choices:
-            reply = yield from self._ask(Call("saltutil.sync_modules", kwargs=arguments))
-            if not reply.ok:
-                raise _Ended(f"could not deliver saltutil-wait: {cause_of(reply)}")
-            self._changes.add_names("synced", reply.value)
-            older = yield from self._is_older()
-            if not older or "wait" in self._parameters:
-                return older
-        raise _Ended(
-            f"its saltutil.sync_all does not take wait, and a sync from saltenv '{holder}' did "
-            "not change that; check the release there, and the minion's extmod_whitelist"
-        )
+            return self._settings.saltenv.split(",")
+        # It only reads, so it need not wait for a state run.
+        at_once = {"queue": False, "concurrent": True}
+        top = yield from self._ask(Call("state.show_top", kwargs=at_once))
+        if not top.ok or not isinstance(top.value, Mapping):
+            return []
+        return [str(saltenv) for saltenv in top.value] or ["base"]
+
+    def _deliver(self) -> Steps[None]:
+        """Copy saltutil-wait to a stock minion. ``saltutil.py`` fetches its helpers by itself.
+
+        A stock sync will not do. It installs the rest of the push before that is judged, or with
+        a whitelist deletes all other modules.
+        """
+        saltenv = yield from self._find_the_override()
+        options = yield from self._deliver_by(_SYNC_OPTIONS)
+        folder = name_under(options, "extension_modules")
+        if not folder or not may_sync(options, "modules", "saltutil"):
+            raise _Ended(
+                "it lacks saltutil-wait, and its extmod_whitelist or extmod_blacklist keeps the "
+                "module saltutil out"
+            )
+
+        def download(path: str, target: str) -> Call:
+            arguments = {"saltenv": saltenv, "makedirs": True}
+            return Call("cp.get_file", [f"salt://{path}", target], arguments)
+
+        if self._served.has(saltenv, _STATES) and may_sync(options, "states", "saltutil_refresh"):
+            yield from self._deliver_by(download(_STATES, f"{folder}/states/saltutil_refresh.py"))
+            self._changes.add_names("synced", ["states.saltutil_refresh"])
+        # By this cached copy, saltutil.py knows which environment has its helpers.
+        cache = Call("cp.cache_file", [f"salt://{_OVERRIDE}"], {"saltenv": saltenv})
+        yield from self._deliver_by(cache)
+        # It comes last, and by a rename: a download that breaks off would leave no saltutil at all.
+        target = f"{folder}/modules/saltutil.py"
+        yield from self._deliver_by(download(_OVERRIDE, f"{target}.part"))
+        yield from self._deliver_by(Call("file.move", [f"{target}.part", target]))
+        self._changes.add_names("synced", ["modules.saltutil"])
+
+    def _find_the_override(self) -> Steps[str]:
+        """Choose where to deliver from. Another team's branch comes only as the last resort."""
+        if self._served.has("base", _OVERRIDE):
+            return "base"
+        own = yield from self._its_saltenvs()
+        for saltenv in (*own, *self._served.environments):
+            if self._served.has(saltenv, _OVERRIDE):
+                return saltenv
+        raise _Ended(f"it lacks saltutil-wait, and the master serves no {_OVERRIDE} to give it")
+
+    def _deliver_by(self, call: Call) -> Steps[object]:
+        reply = yield from self._ask(call)
+        # Salt's cp functions fail by returning nothing.
+        if not reply.ok or not reply.value:
+            fault = f"{call.function} failed; see job {reply.jid}"
+            raise _Ended(f"could not deliver saltutil-wait: {fault}")
+        return reply.value
 
     def _run_then(self) -> Steps[None]:
         deadline = self._now() + (self._settings.then_timeout or math.inf)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 Answer = Mapping[str, object]  # The details of a sync, or what is pending.
@@ -39,6 +39,19 @@ def met_a_state_run(reply: Reply) -> bool:
     )
 
 
+def may_sync(options: object, form: str, name: str) -> bool:
+    """Tell whether the whitelist and the blacklist among a minion's *options* let a module in."""
+
+    def names_it(rule: Mapping[str, object]) -> bool:
+        names = rule.get(form)
+        return isinstance(names, Container) and name in names
+
+    whitelist = mapping_under(options, "extmod_whitelist")
+    if form in whitelist and not names_it(whitelist):
+        return False
+    return not names_it(mapping_under(options, "extmod_blacklist"))
+
+
 def count_states(value: object) -> dict[str, object] | None:
     """Sum up the return of a state run. None if *value* is anything else."""
     if not isinstance(value, Mapping) or not value:
@@ -68,8 +81,8 @@ def names_under(outer: object, key: str) -> list[str]:
     return []
 
 
-def name_under(outer: Mapping[str, object], key: str) -> str | None:
-    if outer.get(key):
+def name_under(outer: object, key: str) -> str | None:
+    if isinstance(outer, Mapping) and outer.get(key):
         return str(outer[key])
     return None
 

@@ -117,6 +117,32 @@ def test_stock_minions_get_the_override_and_the_stock_runner_stays(site):
     assert site.master.command("salt_run", "saltutil.sync_modules").value() == []
 
 
+@pytest.mark.one_line(3007)
+def test_a_stock_minion_gets_all_of_our_files_and_none_of_a_refused_push(site):
+    master = site.master
+    app = master.deploy("_modules/app.py", "def v(): return 'old'", env="prod")
+    # Its environment does not serve our files.
+    minion = master.lab.minion(master, saltenv="prod").start()
+    minion.call("saltutil.sync_modules", saltenv="prod")
+    kit = master.write("_utils/app_kit.py", "V = 'new'", env="prod")
+    try:
+        master.write("_modules/app.py", "import app_kit\ndef v(): return app_kit.V", env="prod")
+        master.write("app.sls", "{{ 1 / 0 }}", tree="pillar")
+        refused = site.roll(minion.id, "saltenv=prod")
+        assert "nothing was installed" in refused["failed"][minion.id]
+        assert minion.call("app.v") == "old"
+
+        master.pillar()
+        site.live(minion.id, "saltenv=prod")
+        assert minion.call("app.v") == "new"
+        assert minion.call("sys.list_state_functions", "saltutil.apply") == ["saltutil.apply"]
+        assert not (minion.extmods / "modules/probe.py").exists()
+    finally:
+        minion.kill()
+        for path in (app, kit, master.root / "pki/minions" / minion.id):
+            path.unlink()
+
+
 @pytest.mark.one_line(3008)
 def test_it_sees_past_warm_caches_at_two_compiles_each(site):
     master = site.master

@@ -15,7 +15,10 @@ class Served(NamedTuple):
     """A master whose digest of every environment is "new"."""
 
     environments: list
-    override_in: str | None = "base"
+    with_override: tuple = ("base",)
+
+    def has(self, saltenv, path):
+        return saltenv in self.with_override
 
     def digests_for_a_job(self):
         return {"base": "new"}

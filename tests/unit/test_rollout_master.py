@@ -207,7 +207,7 @@ def test_a_runner_without_its_modules_takes_those_of_its_own_environment(site, m
     with pytest.raises(SaltRunnerError, match="needs the _modules folder"):
         site.sync()
     write(site.root / "cache/files/code/_runners/saltutil_rollout.py", "as sync_runners leaves it")
-    assert site.sync().served.override_in == "code"
+    assert site.sync().served.has("code", "_modules/saltutil.py")
 
 
 def test_a_digest_saves_the_hash_requests_of_all_but_the_changed_files_part(site):

@@ -20,6 +20,7 @@ NEW_PILLAR = Answer(details(pillar=["tier"]))
 NEW_MODULE = Answer(details(synced=["modules.new"]))
 OTHER_CODE = Answer(details(digest="old"))
 REFUSED = Answer("ERROR: the arguments are not valid", ok=False)
+DONE = Answer("/a/path")
 BUSY = Answer(['The function "state.highstate" is running as PID 7 and was started at'], ok=False)
 NOTHING_PENDING = {"pillar": [], "grains": [], "modules": []}
 
@@ -129,18 +130,44 @@ def test_a_refusal_is_final_unless_the_minion_is_seen_to_be_older(release):
     assert Run([Answer(f"ERROR: {cause}", ok=False), release]).outcome == Outcome("failed", cause)
 
 
-def test_delivery_tries_the_top_file_and_then_where_the_override_is():
-    delivered = Answer(["modules.saltutil"])
-    run = Run([REFUSED, IS_STOCK, Answer([]), IS_STOCK, delivered, IS_CURRENT, IDLE])
-    assert run.jobs[2:5:2] == [
-        {"function": "sync_modules"},
-        {"function": "sync_modules", "saltenv": "base"},
-    ]
+def options(**lists):
+    return Answer({"extension_modules": "/extmods", **lists})
+
+
+def test_a_stock_minion_gets_our_files_and_no_stock_sync():
+    run = Run([REFUSED, IS_STOCK, options(), *[DONE] * 4, IS_CURRENT, IDLE])
+    assert run.each("function")[3:7] == ["cp.get_file", "cp.cache_file", "cp.get_file", "file.move"]
+    assert run.outcome.report["synced"] == ["modules.saltutil", "states.saltutil_refresh"]
+
+
+@pytest.mark.parametrize(("top", "source"), [(Answer({"prod": []}), "prod"), (REFUSED, "draft")])
+def test_if_base_lacks_our_files_the_minions_own_environment_comes_first(top, source):
+    served = Served(["base", "draft", "prod"], ("draft", "prod"))
+    run = Run([REFUSED, IS_STOCK, top, options(), *[DONE] * 4, IS_CURRENT, IDLE], served)
+    assert run.each("saltenv")[4:7] == [source] * 3
+
+
+@pytest.mark.parametrize(
+    "lists",
+    [{"extmod_whitelist": {"modules": ["app"]}}, {"extmod_blacklist": {"modules": ["saltutil"]}}],
+)
+def test_a_minion_that_keeps_us_out_is_left_alone(lists):
+    assert "keeps the module saltutil out" in Run([REFUSED, IS_STOCK, options(**lists)]).line
+
+
+def test_a_minion_that_keeps_only_the_states_out_gets_the_rest():
+    lists = options(extmod_whitelist={"modules": ["saltutil"], "states": []})
+    run = Run([REFUSED, IS_STOCK, lists, *[DONE] * 3, IS_CURRENT, IDLE])
     assert run.outcome.report["synced"] == ["modules.saltutil"]
 
 
+def test_a_download_that_fails_is_not_put_in_place():
+    run = Run([REFUSED, IS_STOCK, options(), DONE, DONE, Answer("")])
+    assert "could not deliver saltutil-wait: cp.get_file failed" in run.outcome.cause
+
+
 def test_a_stock_minion_is_left_alone_if_the_master_has_nothing_to_give_it():
-    run = Run([REFUSED, IS_STOCK], Served(["base"], None))
+    run = Run([REFUSED, IS_STOCK], Served(["base"], ()), saltenv="base")
     assert "serves no _modules/saltutil.py" in run.outcome.cause
 
 
