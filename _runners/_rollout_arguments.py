@@ -121,7 +121,8 @@ def authorize_then(opts: Mapping[str, Any], caller: str) -> None:
     if not any(fnmatch.fnmatchcase(caller, name) for name in _names(_THEN_OPTION, allowed, 0)):
         raise SaltInvocationError(
             f"then would let '{caller}' run any function on any minion with the master's key. Use "
-            f"salt-run on the master, or list '{caller}' in the master option {_THEN_OPTION}"
+            f"salt-run on the master, or list '{caller}' in the master option {_THEN_OPTION}. If "
+            "that is the master's own user, it admits every caller whose name Salt has lost"
         )
 
 

@@ -29,6 +29,7 @@ from typing import Any, NamedTuple
 import salt.client
 import salt.utils.args
 import salt.utils.event
+import salt.utils.minions
 from salt.exceptions import SaltClientError, SaltException
 
 from ._rollout_arguments import Batch, Call, Settings
@@ -354,6 +355,7 @@ class Bus:
         # Not a SimpleQueue: on Python 3.10, its get can block for ever when the timeout is short.
         self._heard: queue.Queue[Return | Forwarded | Exception] = queue.Queue()
         self._functions: set[str] = set()
+        self._maybe_in_roster = _maybe_in_roster(opts)
         self._tag = f"saltutil-wait/rollout/{uuid.uuid4().hex}"
         self._listening = threading.Event()
         self._closing = threading.Event()
@@ -445,9 +447,23 @@ class Bus:
             return
         jid = str(data.get("jid"))
         minion = str(data.get("id"))
+        # Only a return that a minion has sent to this master has that key.
+        if minion in self._maybe_in_roster and "cmd" not in data:
+            return
         if tag == f"salt/job/{jid}/ret/{minion}" and str(data.get("fun")) in self._functions:
             ok = data.get("retcode") == 0 and data.get("success", True) is True
             self._heard.put(Return(jid, minion, ok, data.get("return")))
         elif (found := _FORWARDED.fullmatch(tag)) and isinstance(data.get("minions"), list):
             minions = [str(name) for name in data["minions"]]
             self._heard.put(Forwarded(found["jid"], found["syndic"], minions))
+
+
+def _maybe_in_roster(opts: dict[str, Any]) -> set[str]:
+    """Name the hosts for which salt-ssh may answer, with an ssh error that looks like a return.
+
+    A host of the roster has no daemon to refresh, unless it is a minion too. Then only the
+    minion's answer counts.
+    """
+    if not opts["enable_ssh_minions"]:
+        return set()
+    return set(salt.utils.minions.CkMinions(opts).check_minions("*")["minions"])

@@ -135,6 +135,14 @@ class Master:
             for minion in minions:
                 cache.clear(minion)
 
+    def release(self) -> str:
+        """Name the release among the master's synced modules. Under pip, there may be none."""
+        path = pathlib.Path(self.opts["extension_modules"], "modules", "saltutil.py")
+        if not path.is_file():
+            return ""
+        found = re.search(r'^__version__ = "(.+)"', path.read_text(errors="replace"), re.MULTILINE)
+        return found[1] if found else ""
+
     def close(self) -> None:
         self._sync.close()
 

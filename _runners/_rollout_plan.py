@@ -25,6 +25,7 @@ from ._rollout_replies import (
     name_under,
     names_under,
     some,
+    why_it_did_not_start,
 )
 
 # A move to another environment can bring a grain that causes another move, but not for ever.
@@ -47,6 +48,7 @@ class Outcome(NamedTuple):
     status: Status
     cause: str = ""
     report: Mapping[str, object] | None = None
+    suspects_push: bool = False  # Whether what was pushed may be the cause.
 
 
 class Job(NamedTuple):
@@ -86,8 +88,8 @@ Steps = Generator[Job, Reply, T]
 class _Ended(Exception):
     """The minion cannot go on."""
 
-    def __init__(self, cause: str, status: Status = "failed") -> None:
-        self.outcome = Outcome(status, cause)
+    def __init__(self, cause: str, status: Status = "failed", suspects_push: bool = False) -> None:
+        self.outcome = Outcome(status, cause, suspects_push=suspects_push)
 
 
 class Plan:
@@ -101,11 +103,11 @@ class Plan:
         self.then: list[dict[str, object]] = [
             {"function": call.function, "passed": None} for call in settings.then
         ]
+        self.changes = Changes()
         self._settings = settings
         self._served = served
         self._now = now
         self._deadline = now() + (settings.timeout or math.inf)
-        self._changes = Changes()
         self._parameters: list[str] = []  # Those of the minion's sync_all, once it has been asked.
 
     def steps(self) -> Steps[Outcome]:
@@ -118,9 +120,9 @@ class Plan:
             if self._settings.commit and not self.use:
                 yield from self._ask_for_its_use()
             if self._settings.test:
-                return Outcome("pending", report=self._changes.report())
+                return Outcome("pending", report=self.changes.report())
             yield from self._run_then()
-            return Outcome("live", report=self._changes.report())
+            return Outcome("live", report=self.changes.report())
         except _Ended as ended:
             return ended.outcome
 
@@ -131,9 +133,9 @@ class Plan:
         if not reply.ok and (yield from self._is_older()):
             reply = yield from self._timed(_for_older(self._pending()))
         answer = yield from self._until_served(self._pending, reply, lambda answer: None)
+        self.changes.add_pending(answer)
         if unmet := names_under(answer, "unmet"):
-            raise _Ended(f"expect would be unmet: {'; '.join(unmet)}")
-        self._changes.add_pending(answer)
+            raise _Ended(f"expect would be unmet: {'; '.join(unmet)}", suspects_push=True)
 
     def _go_live(self) -> Steps[None]:
         reply = yield from self._timed(self._sync())
@@ -143,14 +145,14 @@ class Plan:
             reply = yield from self._timed(self._sync())
 
         for _ in range(_MAX_SYNCS):
-            answer = yield from self._until_served(self._sync, reply, self._changes.add_sync)
+            answer = yield from self._until_served(self._sync, reply, self.changes.add_sync)
             # A sync that changes a file compiles the new pillar first, and follows a move itself.
             if mapping_under(answer, "code").get("changed") or not self._may_have_moved(answer):
                 return
             if (yield from self._has_its_modules()):
                 return
             reply = yield from self._timed(self._sync())
-        raise _Ended(_UNSETTLED)
+        raise _Ended(_UNSETTLED, suspects_push=True)
 
     def _may_have_moved(self, answer: Answer) -> bool:
         """A sync chooses its environments by the pillar and grains that it is about to replace."""
@@ -166,7 +168,7 @@ class Plan:
         arguments = {"wait": True, "details": True, "refresh": False, "served": self._digests()}
         reply = yield from self._timed(Call("saltutil.sync_all", kwargs=arguments))
         answer = _answer(reply)
-        self._changes.add_sync(answer, refreshed=False)
+        self.changes.add_sync(answer, refreshed=False)
         other_code = self._other_code(answer)
         return not (other_code or _has_new_code(answer))
 
@@ -234,16 +236,16 @@ class Plan:
                     return True
                 reply = yield from self._timed(call)
             answer = _answer(reply)
-            self._changes.add_sync(answer)
+            self.changes.add_sync(answer)
             if _has_new_code(answer) and not (yield from self._is_older()):
                 return True
             if not self._may_have_moved(answer):
                 break
         else:
-            raise _Ended(_UNSETTLED)
+            raise _Ended(_UNSETTLED, suspects_push=True)
         if self._settings.expect:
             answer = _answer((yield from self._timed(_for_older(self._sync()))))
-            self._changes.add_sync(answer)
+            self.changes.add_sync(answer)
         self._note_masters(answer)
         return False
 
@@ -287,7 +289,7 @@ class Plan:
 
         if self._served.has(saltenv, _STATES) and may_sync(options, "states", "saltutil_refresh"):
             yield from self._deliver_by(download(_STATES, f"{folder}/states/saltutil_refresh.py"))
-            self._changes.add_names("synced", ["states.saltutil_refresh"])
+            self.changes.add_names("synced", ["states.saltutil_refresh"])
         # By this cached copy, saltutil.py knows which environment has its helpers.
         cache = Call("cp.cache_file", [f"salt://{_OVERRIDE}"], {"saltenv": saltenv})
         yield from self._deliver_by(cache)
@@ -295,7 +297,7 @@ class Plan:
         target = f"{folder}/modules/saltutil.py"
         yield from self._deliver_by(download(_OVERRIDE, f"{target}.part"))
         yield from self._deliver_by(Call("file.move", [f"{target}.part", target]))
-        self._changes.add_names("synced", ["modules.saltutil"])
+        self.changes.add_names("synced", ["modules.saltutil"])
 
     def _find_the_override(self) -> Steps[str]:
         """Choose where to deliver from. Another team's branch comes only as the last resort."""
@@ -331,9 +333,11 @@ class Plan:
             if states:
                 record["states"] = states
             if reply.silence:
-                raise _Ended(f"{call.function}: {reply.silence}; it may still run", "no_answer")
+                cause = f"{call.function}: {reply.silence}; it may still run"
+                # A push can stop a minion. At then_timeout, it may only have waited for its turn.
+                raise _Ended(cause, "no_answer", suspects_push=self._now() < deadline)
             if not passed:
-                raise _Ended(f"{_then_fault(call, reply, failed_states)}; see job {reply.jid}")
+                raise _then_failure(call, reply, failed_states)
 
     def _then_job(self, call: Call, deadline: float) -> Job:
         limit = self._settings.then_timeout
@@ -377,7 +381,7 @@ class Plan:
             raise _Ended(f"timed out after {limit:g} s, with another job still to run")
         reply = yield Job(call, _whole_seconds(self._seconds_left() - pause, limit), pause=pause)
         if reply.silence:
-            raise _Ended(reply.silence, "no_answer")
+            raise _Ended(reply.silence, "no_answer", suspects_push=True)
         return reply
 
 
@@ -407,17 +411,19 @@ def _answer(reply: Reply) -> Answer:
         keys = reply.value.keys()
         if keys >= {"changed", "synced", "removed"} or keys >= {"pillar", "grains", "modules"}:
             return reply.value
-    raise _Ended(cause_of(reply))
+    cause = cause_of(reply)
+    # In a blackout, Salt has not run the function at all.
+    raise _Ended(cause, suspects_push="in blackout mode" not in cause)
 
 
-def _then_fault(call: Call, reply: Reply, failed_states: list[str]) -> str:
+def _then_failure(call: Call, reply: Reply, failed_states: list[str]) -> _Ended:
     """Say how a function failed, without a word of its return, which can quote pillar."""
+    see = f"see job {reply.jid}"
+    if reason := why_it_did_not_start(call.function, reply):
+        return _Ended(f"{call.function} {reason}; {see}")
+    fault = "failed"
     if failed_states:
-        return f"{call.function} failed in {some(failed_states)}"
-    if reply.value is False:
-        return f"{call.function} returned False"
-    if met_a_state_run(reply):
-        return f"{call.function} did not start, because another state run was going on"
-    if is_unavailable(call.function, reply):
-        return f"{call.function} is not available"
-    return f"{call.function} failed"
+        fault = f"failed in {some(failed_states)}"
+    elif reply.value is False:
+        fault = "returned False"
+    return _Ended(f"{call.function} {fault}; {see}", suspects_push=True)

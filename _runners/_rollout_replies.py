@@ -39,6 +39,19 @@ def met_a_state_run(reply: Reply) -> bool:
     )
 
 
+def why_it_did_not_start(function: str, reply: Reply) -> str | None:
+    """Recognise Salt's own refusals to run a function. None if it may have run."""
+    if is_unavailable(function, reply):
+        return "is not available: check its name"
+    if met_a_state_run(reply):
+        return "did not start, because another state run was going on"
+    # Salt says "Passed invalid arguments" of any TypeError, so that alone is no sign of a typo.
+    keywords = f"ERROR executing '{function}': The following keyword arguments are not valid"
+    if str(reply.value).startswith(keywords):
+        return "does not take these arguments"
+    return None
+
+
 def may_sync(options: object, form: str, name: str) -> bool:
     """Tell whether the whitelist and the blacklist among a minion's *options* let a module in."""
 

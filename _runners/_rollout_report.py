@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ._rollout_plan import Outcome, Status
-from ._rollout_replies import names_under, some
+from ._rollout_replies import mapping_under, names_under, some
 
 _WORDS: dict[Status, str] = {
     "live": "live",
@@ -21,7 +22,12 @@ _WORDS: dict[Status, str] = {
 _SHOWN = ("pillar", "grains", "modules", "synced", "removed", "newly_not_loaded", "unreachable")
 _NAMES_IN_THE_SUMMARY = 20
 _STILL_SERVED = (
-    "The master still serves this push, so any highstate will take it until it is reverted"
+    "The master still serves this push, so any highstate will take it. If it is the cause, mend "
+    "or revert it"
+)
+_OWN = re.compile(
+    r"modules\.(saltutil|_saltutil_\w+)|states\.saltutil_refresh"
+    r"|runners\.(saltutil_rollout|_rollout_\w+)"
 )
 
 Result = dict[str, object]
@@ -34,8 +40,11 @@ class Report:
     def __init__(self) -> None:
         self.test = False
         self.outcomes: Mapping[str, Outcome] = {}
+        # By minion, all that has changed there, also if it has failed afterwards.
+        self.changes: Mapping[str, Mapping[str, object]] = {}
         self.then: dict[str, list[dict[str, object]]] | None = None
         self.master: Mapping[str, Sequence[str]] = {"synced": [], "removed": []}
+        self.release = ""  # Of the saltutil-wait that the master has synced.
         self.master_refused = False
         self.broken_on_master: Sequence[str] = ()
         self.revisions: list[dict[str, object]] = []
@@ -54,8 +63,10 @@ class Report:
         if not groups["not_tried"] and not groups["unfinished"]:
             self.stopped = None  # Closing the window has stopped nothing.
 
+        retcode = int(bool(self.error) or len(groups[good]) < len(self.outcomes))
         result: Result = {
-            "retcode": int(bool(self.error) or len(groups[good]) < len(self.outcomes)),
+            "retcode": retcode,
+            "exit_code": retcode,  # The salt.parallel_runners state reads only this one.
             "error": self.error,
             "warning": ". ".join(self.warnings) or None,
             "stopped": self.stopped,
@@ -75,8 +86,10 @@ class Report:
         lines = []
         if self.outcomes:
             lines.append(_headline(groups, good, len(self.outcomes)))
-        if changes := _changes(self.master):
+        if changes := _changes(self.master, self.release):
             lines.append(f"Master: {changes}")
+        lines += self._losses()
+        lines += self._states()
         broken = set(self.broken_on_master)
         for outcome in groups[good].values():
             broken.update(names_under(outcome.report, "broken"))
@@ -87,39 +100,97 @@ class Report:
         lines += [f"Warning: {warning}" for warning in self.warnings]
         if self.stopped:
             lines.append(f"Stopped: {self.stopped}")
-        if groups["failed"] or self.master_refused or (self.stopped and groups["no_answer"]):
+        if self.master_refused or any(each.suspects_push for each in self.outcomes.values()):
             lines.append(_STILL_SERVED)
         lines += _troubles(groups)
         if self.error:
             lines.append(f"Error: {self.error}")
         return lines
 
+    def _losses(self) -> list[str]:
+        """Name the keys that are gone. A mistake in a top file loses them without any error."""
+        lines = []
+        for kind, words in (("pillar", "Pillar keys"), ("grains", "Grains")):
+            losers: collections.Counter[str] = collections.Counter()
+            for changes in self.changes.values():
+                losers.update(names_under(mapping_under(changes, "dropped"), kind))
+            keys_by_count = collections.defaultdict(list)
+            for key in sorted(losers):
+                keys_by_count[losers[key]].append(key)
+            parts = []
+            for count in sorted(keys_by_count, reverse=True):
+                keys = some(keys_by_count[count], _NAMES_IN_THE_SUMMARY)
+                parts.append(f"{keys} on {_counted(count, 'minion')}")
+            if parts:
+                lost = "that would be lost" if self.test else "lost"
+                lines.append(f"{words} {lost}: {'; '.join(parts)}")
+        return lines
 
-def line(minion: str, outcome: Outcome, then: Sequence[str] = ()) -> str:
-    """Describe how one minion ended. *then* names the functions that a live one has passed."""
+    def _states(self) -> list[str]:
+        if self.test and self.outcomes:
+            return ["Only pillar, grains and modules were checked: states were not compared"]
+        runs = []
+        minions = set()
+        for minion, calls in (self.then or {}).items():
+            for call in calls:
+                if states := mapping_under(call, "states"):
+                    runs.append(states)
+                    minions.add(minion)
+        if not runs:
+            return []
+        return [f"States: {_state_counts(runs)}, on {_counted(len(minions), 'minion')}"]
+
+
+def line(minion: str, outcome: Outcome, then: Sequence[Mapping[str, object]] = ()) -> str:
+    """Describe how one minion ended. *then* has the records of its functions."""
     if outcome.report is None:
         return f"{minion}: {_WORDS[outcome.status]}: {outcome.cause}"
     changes = _changes(outcome.report)
     if outcome.status == "pending":
         if changes:
             return f"{minion}: pending: {changes}"
-        return f"{minion}: nothing is pending"
-    text = f"{minion}: live: {changes or 'no changes'}"
+        return f"{minion}: no pillar, grain or module would change; states were not compared"
+    parts = [changes] if changes else []
     if then:
-        text += f"; passed {', '.join(then)}"
-    return text
+        parts.append(f"passed {', '.join(map(_passed, then))}")
+    return f"{minion}: live: {'; '.join(parts) or 'no changes'}"
 
 
-def _changes(report: Mapping[str, Any]) -> str:
+def _passed(call: Mapping[str, object]) -> str:
+    if states := mapping_under(call, "states"):
+        return f"{call['function']} ({_state_counts([states])})"
+    return str(call["function"])
+
+
+def _state_counts(runs: Collection[Mapping[str, Any]]) -> str:
+    kinds = ("succeeded", "changed", "failed")
+    return ", ".join(f"{sum(run[kind] for run in runs)} {kind}" for kind in kinds)
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def _changes(report: Mapping[str, Any], release: str = "") -> str:
     parts = []
     for kind in _SHOWN:
         # A lost key comes first, so that a long list never hides it.
         dropped = report.get("dropped", {}).get(kind, [])
         names = [f"{name} (removed)" for name in dropped]
         names += [name for name in report.get(kind, ()) if name not in dropped]
-        if names:
+        if names := _with_ours_as_one(kind, names, release):
             parts.append(f"{kind.replace('_', ' ')} {some(names)}")
     return "; ".join(parts)
+
+
+def _with_ours_as_one(kind: str, names: list[str], release: str) -> list[str]:
+    """Name saltutil-wait in place of its files, which are enough to bury the user's own."""
+    others = [name for name in names if not _OWN.fullmatch(name)]
+    # An upgrade removes helpers too, and that is no news.
+    is_upgrade = kind == "removed" and "modules.saltutil" not in names
+    if others == names or is_upgrade:
+        return others
+    return [f"saltutil-wait {release}".rstrip(), *others]
 
 
 def _headline(groups: Groups, good: Status, total: int) -> str:

@@ -39,11 +39,10 @@ def run(
     caller: str = "UNKNOWN",
 ) -> Result:
     """Roll out, and return the result. All errors go into it: Salt exits 0 on a TypeError."""
-    from_salt_run = opts.get("__cli") == "salt-run" and opts.get("fun") == "saltutil.rollout"
-    screen = _screen(opts) if from_salt_run else None
+    screen = _screen(opts)
     report = Report()
     try:
-        typed = opts.get("arg", ()) if from_salt_run else ()
+        typed = opts.get("arg", ()) if _is_the_command(opts) else ()
         settings = arguments.parse(args, kwargs, typed, opts["nodegroups"])
         if settings.then:
             arguments.authorize_then(opts, caller)
@@ -63,15 +62,20 @@ def run(
 
     result = report.result()
     summary = str(result["summary"])
-    if screen is sys.stdout:
-        # The reader has seen a line for each minion, and the whole result would bury the failures.
-        return {"retcode": result["retcode"], "summary": summary}
-    if screen:
+    if screen and screen is not sys.stdout:  # There, Salt prints it.
         _show(summary, screen)
-    elif result["retcode"] or result["warning"]:
+    if not screen and (result["retcode"] or result["warning"]):
         # A reactor drops the result, so this may be the only sign of the trouble.
         log.warning("saltutil.rollout: %s", summary)
     return result
+
+
+def for_the_terminal(opts: dict[str, Any], result: Result) -> Result:
+    """Choose what salt-run prints. The job cache and the event get the whole result regardless."""
+    if _screen(opts) is not sys.stdout:
+        return result
+    # The reader has seen a line for each minion, and the whole result would bury the failures.
+    return {"retcode": result["retcode"], "summary": result["summary"]}
 
 
 class _Rollout:
@@ -124,8 +128,10 @@ class _Rollout:
             self._master.undo_dry_run(fleet.plans)
         report.revisions = self._master.revisions
         report.master = self._master.changes
+        report.release = self._master.release()
         report.broken_on_master = self._master.broken
         report.warnings += self._master.warnings
+        report.changes = {minion: plan.changes.report() for minion, plan in fleet.plans.items()}
         if self._settings.then:
             report.then = {minion: plan.then for minion, plan in fleet.plans.items()}
 
@@ -167,7 +173,8 @@ class _Rollout:
 
     def _progress(self, minion: str, outcome: Outcome, window: Window) -> None:
         """Fire a progress event. Salt's own helper would print it too, and spoil ``--out=json``."""
-        then = [call.function for call in self._settings.then]
+        plan = self._fleet.plans.get(minion)
+        then = plan.then if plan else []
         message = f"[{len(window.outcomes)}/{window.total}] {line(minion, outcome, then)}"
         if self._tag:
             event: dict[str, object] = {"message": message, "id": minion, "status": outcome.status}
@@ -225,9 +232,14 @@ class _Interrupt:
             raise KeyboardInterrupt
 
 
+def _is_the_command(opts: dict[str, Any]) -> bool:
+    """Tell whether the rollout is what salt-run was asked for, and not a step of something else."""
+    return opts.get("__cli") == "salt-run" and opts.get("fun") == "saltutil.rollout"
+
+
 def _screen(opts: dict[str, Any]) -> TextIO | None:
     """Choose where salt-run shows the progress, if anybody watches."""
-    if opts.get("quiet") or opts.get("async"):
+    if not _is_the_command(opts) or opts.get("quiet") or opts.get("async"):
         return None
     # With an outputter, standard output belongs to the result alone.
     if opts.get("output") or opts.get("output_file"):

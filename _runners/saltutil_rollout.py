@@ -68,14 +68,16 @@ def rollout(*args: object, **kwargs: object) -> dict[str, object]:
 
     then
         A function, or a list with arguments as for ``module.run``, to run on each minion once
-        it is live. One that fails or returns False fails the minion. Outside ``salt-run``, the
-        master option ``saltutil.then_callers`` must name the caller.
+        it is live. One that fails or returns False fails the minion. A state run waits for
+        one that is going on. Outside ``salt-run``, the master option ``saltutil.then_callers``
+        must name the caller. Listing the master's own user there admits every caller whose name
+        Salt has lost: schedules, ``peer_run`` and nested orchestrations.
 
     then_timeout : 0
         Seconds for each minion's ``then`` functions, or 0 for no limit.
 
     test : False
-        Update the master, but only report what is pending on each minion.
+        Update the master, but only report the pillar, grains and modules that would change.
 
     CLI Example:
 
@@ -89,13 +91,22 @@ def rollout(*args: object, **kwargs: object) -> dict[str, object]:
     job = __salt__[names[0]].__globals__
     tag = job.get("__tag__")
     caller = str(job.get("__user__", "UNKNOWN"))
-    run = _sibling("run").run
-    result: dict[str, object] = run(dict(__opts__), names, tag, args, kwargs, caller)
+    opts = dict(__opts__)
+    runner = _sibling("run")
+    result: dict[str, object] = runner.run(opts, names, tag, args, kwargs, caller)
     # salt-run takes its exit code from the result, but a salt.runner state looks here.
     __context__["retcode"] = result["retcode"]
-    if __opts__.get("__cli") == "salt-run" and "__jid_event__" in job:
+    if opts.get("__cli") == "salt-run" and "__jid_event__" in job:
         _outlive_the_master(job["__jid_event__"].event)
+        _print_instead(job["__jid_event__"], runner.for_the_terminal(opts, result))
     return result
+
+
+def _print_instead(events: Any, shown: dict[str, object]) -> None:
+    """Salt stores, fires and prints one and the same result. Change only what it prints."""
+    print_event = events.print_func
+    if print_event:
+        events.print_func = lambda tag, data: print_event(tag, {**data, "return": shown})
 
 
 def _outlive_the_master(events: Any) -> None:

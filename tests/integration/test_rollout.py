@@ -3,6 +3,7 @@
 import contextlib
 import json
 import pathlib
+import re
 import shutil
 import signal
 
@@ -113,7 +114,10 @@ def test_stock_minions_get_the_override_and_the_stock_runner_stays(site):
     assert site.first["retcode"] == 0, site.first["summary"]
     assert sorted(site.first["live"]) == site.ids
     assert all("modules.saltutil" in each["synced"] for each in site.first["live"].values())
-    assert all(minion.call("saltutil.hook_status")["hook"] for minion in site.minions)
+    (release,) = {each.call("saltutil.hook_status")["hook"]["release"] for each in site.minions}
+    assert (
+        f"Master: synced saltutil-wait {release}, modules.probe\n" in site.first["summary"] + "\n"
+    )
     assert site.master.command("salt_run", "saltutil.sync_modules").value() == []
 
 
@@ -205,15 +209,19 @@ def test_a_broken_pillar_stops_at_max_failures_and_one_run_mends_it(site):
 @pytest.mark.one_line(3006)
 def test_a_slow_minion_holds_one_place_and_ctrl_c_says_where_it_stood(site, tmp_path):
     slow, other = site.ids
-    with site.gate(slow, tmp_path) as reached:
+    with site.gate(slow, tmp_path) as reached, heard(site.master, "ret") as ended:
         process = site.watch("*", "batch=2")
         assert process.stdout.readline().startswith(f"[1/2] {other}: live")
         reached()
         process.send_signal(signal.SIGINT)
         out, _ = process.communicate(timeout=60)
+        jid = ended()["data"]["jid"]
     assert process.returncode == 1
     assert "Minions: 1 of 2 live, 1 unfinished" in out
     assert f"Unfinished: {slow}" in out
+    assert re.findall(r"^(\w+):$", out, re.MULTILINE) == ["retcode", "summary"]
+    (record,) = site.master.command("salt_run", "jobs.lookup_jid", jid).value().values()
+    assert list(record["return"]["live"]) == [other]
     until(lambda: not site.minions[0].call("saltutil.running"), "the job to end")
 
 
@@ -346,7 +354,9 @@ def test_a_state_under_sudo_fails_when_the_rollout_does_and_keeps_the_top_file(s
     site.master.pillar(tier="prod")
     good = example("rollout-state", {"web*": minion.id})
     bad = "nobody: {salt.runner: [{name: saltutil.rollout}, {target: nobody}]}"
-    site.master.deploy("release.sls", f"{bad}\n{good}")
+    runners = "{one: [{name: saltutil.rollout}, {kwarg: {target: nobody}}]}"
+    parallel = f"parallel: {{salt.parallel_runners: [{{runners: {runners}}}]}}"
+    site.master.deploy("release.sls", f"{bad}\n{parallel}\n{good}")
     result = site.master.command(
         "salt_run", "state.orchestrate", "release", SUDO_USER="ann"
     ).result()
@@ -355,6 +365,8 @@ def test_a_state_under_sudo_fails_when_the_rollout_does_and_keeps_the_top_file(s
     assert not result.ok
     assert states["nobody"]["result"] is False
     assert states["nobody"]["changes"]["return"]["error"] == "no minion matches the target"
+    assert states["parallel"]["comment"] == "Runner one failed."
+    assert states["parallel"]["result"] is False
     assert states["roll out"]["result"] is True
     assert minion.call("only_prod.here") is True
     site.master.pillar()
@@ -415,6 +427,23 @@ def test_expect_is_judged_on_the_minion(site):
     ]
     result = site.roll(minion.id, "expect=modules.absent", "timeout=3", "saltenv=base")
     assert "modules.absent" in result["failed"][minion.id]
+
+
+@pytest.mark.one_line(3007)
+def test_lost_keys_are_named_and_expect_makes_that_a_failure(site):
+    master = site.master
+    minion = site.minions[1]
+    master.pillar(db={"host": "here"})
+    site.live(minion.id, "saltenv=base")
+    master.write("top.sls", {"base": {"mistyped*": ["app"]}}, tree="pillar")
+    try:
+        dry = site.roll(minion.id, "test=True", "expect=I@db:host:*")
+        unguarded = site.roll(minion.id, "saltenv=base")
+    finally:
+        master.write("top.sls", {"base": {"*": ["app"]}}, tree="pillar")
+    assert "Pillar keys that would be lost: db on 1 minion" in dry["summary"]
+    assert dry["failed"] == {minion.id: "expect would be unmet: I@db:host:*"}
+    assert "Pillar keys lost: db on 1 minion" in unguarded["summary"]
 
 
 @pytest.mark.one_line(3006)

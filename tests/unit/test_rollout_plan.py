@@ -21,6 +21,7 @@ NEW_MODULE = Answer(details(synced=["modules.new"]))
 OTHER_CODE = Answer(details(digest="old"))
 REFUSED = Answer("ERROR: the arguments are not valid", ok=False)
 DONE = Answer("/a/path")
+BAD_KEYWORD = "ERROR executing 'state.apply': The following keyword arguments are not valid: x=1"
 BUSY = Answer(['The function "state.highstate" is running as PID 7 and was started at'], ok=False)
 NOTHING_PENDING = {"pillar": [], "grains": [], "modules": []}
 
@@ -68,7 +69,7 @@ class Run:
         self.seconds = bus.time
         self.outcome = fleet.window.outcomes["m"]
         self.plan = fleet.plans["m"]
-        self.line = line("m", self.outcome)
+        self.line = line("m", self.outcome, self.plan.then)
 
     def each(self, argument):
         return [job.get(argument) for job in self.jobs]
@@ -127,7 +128,7 @@ def test_a_minion_is_live_only_once_it_shows_the_masters_code():
 @pytest.mark.parametrize("release", [IS_CURRENT, Answer({}), Answer("ERROR", ok=False)])
 def test_a_refusal_is_final_unless_the_minion_is_seen_to_be_older(release):
     cause = "modules.new does not load: TypeError: f() got an unexpected keyword argument 'x'"
-    assert Run([Answer(f"ERROR: {cause}", ok=False), release]).outcome == Outcome("failed", cause)
+    assert Run([Answer(f"ERROR: {cause}", ok=False), release]).line == f"m: failed: {cause}"
 
 
 def options(**lists):
@@ -176,7 +177,7 @@ def test_an_older_release_is_upgraded_and_then_compared():
     run = Run([REFUSED, IS_OLDER, upgrade, IS_CURRENT, IDLE], expect="modules.new")
     assert run.jobs[2].keys().isdisjoint({"served", "expect"})
     assert run.jobs[4].keys() >= {"served", "expect"}
-    assert run.line == "m: live: synced modules.saltutil"
+    assert run.line == "m: live: synced saltutil-wait"
     assert run.plan.compared
 
 
@@ -205,7 +206,7 @@ def test_an_older_release_gets_one_more_try_because_its_failure_may_mend_itself(
     "answers", [[Answer({"modules": ["secret"]})], [Answer({"secret": 1}, False), IS_CURRENT]]
 )
 def test_a_return_of_another_shape_fails_and_is_not_quoted(answers):
-    assert Run(answers).outcome == Outcome("failed", "it returned an unexpected dict")
+    assert Run(answers).line == "m: failed: it returned an unexpected dict"
 
 
 def test_a_line_shows_only_modules_that_newly_do_not_load():
@@ -232,19 +233,20 @@ def test_a_dry_run_only_asks():
     assert dry["retcode"] == 0
     assert dry["then"] == {"m": [{"function": "state.apply", "passed": None}]}
     assert "Then: not run, because of test=True" in dry["summary"]
+    assert "states were not compared" in dry["summary"]
 
 
 def test_a_dry_run_asks_an_older_release_in_its_own_arguments():
     run = Run([REFUSED, IS_OLDER, Answer(NOTHING_PENDING)], test=True)
     assert "served" not in run.jobs[2]
-    assert run.line == "m: nothing is pending"
+    assert run.line == "m: no pillar, grain or module would change; states were not compared"
 
 
 def test_a_dry_run_fails_where_expect_would():
     unmet = Answer({**NOTHING_PENDING, "unmet": ["modules.new"]})
     run = Run([unmet], test=True, expect="modules.new")
     assert run.each("expect") == [["modules.new"]]
-    assert run.outcome == Outcome("failed", "expect would be unmet: modules.new")
+    assert run.line == "m: failed: expect would be unmet: modules.new"
 
 
 @pytest.mark.parametrize(
@@ -253,13 +255,16 @@ def test_a_dry_run_fails_where_expect_would():
         (Answer(False), "app.check returned False"),
         (Answer("ERROR: secret", ok=False), "app.check failed"),
         (Answer(["Rendering SLS failed: secret"], ok=False), "app.check failed"),
-        (Answer("'app.check' is not available.", ok=False), "app.check is not available"),
+        (
+            Answer("'app.check' is not available.", ok=False),
+            "app.check is not available: check its name",
+        ),
         (Answer(states(good=True, bad=False)), "app.check failed in bad"),
     ],
 )
 def test_a_function_of_then_that_fails_skips_the_rest_and_is_not_quoted(answer, cause):
     run = Run([IDLE, Answer(None), answer], then=["app.first", "app.check", "app.last"])
-    assert run.outcome == Outcome("failed", f"{cause}; see job 4")
+    assert run.line == f"m: failed: {cause}; see job 4"
     assert [each["passed"] for each in run.plan.then] == [True, False, None]
     assert "secret" not in repr(run.plan.then)
 
@@ -323,7 +328,7 @@ def test_a_render_error_is_cut_before_it_quotes_pillar(quote, test):
 
 def test_the_summary_ends_with_the_failures():
     outcomes = {
-        "a": Outcome("failed", "broken"),
+        "a": Outcome("failed", "broken", suspects_push=True),
         "b": Outcome("live", report={}),
         "c": Outcome("failed", "broken"),
         "d": Outcome("not_tried"),
@@ -333,7 +338,8 @@ def test_the_summary_ends_with_the_failures():
         "Minions: 1 of 4 live, 1 not tried, 2 failed",
         "Master: synced pillar.new; removed pillar.old",
         "Stopped: enough",
-        "The master still serves this push, so any highstate will take it until it is reverted",
+        "The master still serves this push, so any highstate will take it. If it is the cause, "
+        "mend or revert it",
         "Not tried: d",
         "Failed: a, c",
         "    broken",
@@ -343,5 +349,50 @@ def test_the_summary_ends_with_the_failures():
 @pytest.mark.parametrize("status", ["failed", "no_answer", "unfinished", "not_tried"])
 def test_only_live_minions_make_a_success(status):
     live = {"a": Outcome("live", report={})}
-    assert result(live)["retcode"] == 0
-    assert result({**live, "b": Outcome(status)})["retcode"] == 1
+    for key in ("retcode", "exit_code"):
+        assert result(live)[key] == 0
+        assert result({**live, "b": Outcome(status)})[key] == 1
+
+
+@pytest.mark.parametrize(
+    ("answers", "advised"),
+    [
+        ([Answer("ERROR: the pillar failed to render", ok=False), IS_CURRENT], True),
+        ([IDLE, Answer(states(bad=False), ok=False)], True),
+        ([IDLE, Answer("'state.apply' is not available.", ok=False)], False),
+        ([IDLE, Answer(BAD_KEYWORD, ok=False)], False),
+        ([IDLE, BUSY, None], False),
+        ([Answer("ERROR: Minion in blackout mode. Set", ok=False), REFUSED], False),
+        ([REFUSED, IS_STOCK, REFUSED], False),
+    ],
+)
+def test_only_a_push_that_may_be_the_cause_is_to_be_reverted(answers, advised):
+    failed = result({"m": Run(answers, then="state.apply", then_timeout=60).outcome})
+    assert failed["retcode"] == 1
+    assert ("revert" in failed["summary"]) is advised
+
+
+def test_states_are_counted():
+    ran = states(same=True, new=True)
+    ran["test_|-new_|-new_|-nop"]["changes"] = {"secret": 1}
+    run = Run([IDLE, Answer(ran), Answer(True)], then=["state.apply", "app.check"])
+    assert run.line == "m: live: passed state.apply (2 succeeded, 1 changed, 0 failed), app.check"
+    both = result(dict.fromkeys("ab", run.outcome), then=dict.fromkeys("ab", run.plan.then))
+    assert "States: 4 succeeded, 2 changed, 0 failed, on 2 minions" in both["summary"]
+
+
+@pytest.mark.parametrize(
+    ("synced", "removed", "shown"),
+    [
+        (
+            ["modules._saltutil_a", "modules.app", "modules.saltutil", "runners._rollout_a"],
+            ["modules._saltutil_old"],
+            "synced saltutil-wait 9.1, modules.app",
+        ),
+        (["modules.saltutil_mine"], [], "synced modules.saltutil_mine"),
+        ([], ["modules._saltutil_a", "modules.saltutil"], "removed saltutil-wait 9.1"),
+    ],
+)
+def test_our_own_files_are_named_as_one(synced, removed, shown):
+    summary = result({}, master={"synced": synced, "removed": removed}, release="9.1")["summary"]
+    assert f"Master: {shown}" in summary.splitlines()

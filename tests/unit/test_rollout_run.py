@@ -17,6 +17,7 @@ def master(monkeypatch):
     master = mock.Mock(opts=salt.config.DEFAULT_MASTER_OPTS, served=ONE_ENVIRONMENT)
     master.roll_call.return_value = RollCall("*", "glob", PING, ["a", "b"])
     master.configure_mock(changes={}, broken=[], warnings=[])
+    master.release.return_value = ""
     master.syndics.return_value = set()
     monkeypatch.setattr(run, "Master", lambda *_: master)
     monkeypatch.setattr(salt.config, "master_config", lambda _: master.opts)
@@ -27,7 +28,7 @@ def master(monkeypatch):
 def roll_out(monkeypatch, master):
     """Give a function that rolls out to minions a and b in turn, as ``salt-run`` does."""
 
-    def start(sync, roll_call=lambda minion: Answer(True), **opts):
+    def start(sync, roll_call=lambda minion: Answer(True), arguments=(), **opts):
         def answer(minion, call):
             return roll_call(minion) if call == PING else sync(minion)
 
@@ -35,7 +36,7 @@ def roll_out(monkeypatch, master):
         bus.close = lambda: None
         monkeypatch.setattr(run, "Bus", lambda _: bus)
         opts = {**master.opts, "__cli": "salt-run", "fun": "saltutil.rollout", **opts}
-        return run.run(opts, [], None, ["*"], {"batch": 1})
+        return run.run(opts, [], None, ["*"], {"batch": 1, **dict(arguments)})
 
     return start
 
@@ -78,6 +79,32 @@ def test_a_signal_that_comes_before_the_commit_is_checked_fails(roll_out, master
 def test_a_minions_text_stays_text_on_the_terminal(roll_out, capsys):
     roll_out(lambda _: Answer("ERROR: \x1b[31mred", ok=False))
     assert capsys.readouterr().out == "[1/2] a: failed: ?[31mred\n[2/2] b: failed: ?[31mred\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "lost"),
+    [
+        ({}, "lost"),
+        ({"then": "app.fails"}, "lost"),
+        ({"test": True}, "that would be lost"),
+        ({"test": True, "expect": "I@db:*"}, "that would be lost"),
+    ],
+)
+def test_the_summary_names_the_lost_keys_even_of_minions_that_fail(roll_out, arguments, lost):
+    def sync(minion):
+        keys = {"a": ["db", "key"], "b": ["db"]}[minion]
+        dropped = {"pillar": keys, "grains": []}
+        if "test" in arguments:
+            unmet = ["I@db:*"] if "expect" in arguments else []
+            return Answer({**dropped, "modules": [], "dropped": dropped, "unmet": unmet})
+        if minion in synced:
+            return Answer(False)
+        synced.add(minion)
+        return Answer(details(keys, dropped=dropped))
+
+    synced = set()
+    summary = roll_out(sync, arguments=arguments)["summary"]
+    assert f"Pillar keys {lost}: db on 2 minions; key on 1 minion" in summary.splitlines()
 
 
 def test_a_second_masters_pillar_is_a_warning_and_is_logged_where_nobody_watches(roll_out, caplog):

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 from salt.exceptions import SaltClientError
 
-from _runners._rollout_fleet import Bus, Forwarded
+from _runners._rollout_fleet import Bus, Forwarded, Return
 from tests.lab.simulation import PING, Answer, SimulatedBus, details, simulate
 
 LIVE, FAILS = Answer(details()), Answer("ERROR: broken", ok=False)
@@ -138,6 +138,14 @@ def test_a_publish_that_fails_starts_no_more():
 )
 def test_each_salt_lines_word_of_a_forwarded_job_is_understood(tag):
     jid = "20260101000000000000"
-    bus = mock.Mock()
+    bus = mock.Mock(_maybe_in_roster=set())
     Bus._keep(bus, tag.format(jid), {"minions": ["behind"]})
     bus._heard.put.assert_called_once_with(Forwarded(jid, "s", ["behind"]))
+
+
+def test_what_salt_ssh_says_for_a_host_is_no_minions_answer():
+    bus = mock.Mock(_maybe_in_roster={"both"}, _functions={"test.ping"})
+    answer = {"jid": "1", "id": "both", "fun": "test.ping", "retcode": 0, "return": True}
+    Bus._keep(bus, "salt/job/1/ret/both", {**answer, "retcode": 255, "return": "ssh: refused"})
+    Bus._keep(bus, "salt/job/1/ret/both", {**answer, "cmd": "_return"})
+    bus._heard.put.assert_called_once_with(Return("1", "both", True, True))
