@@ -29,7 +29,6 @@ from typing import Any, NamedTuple
 import salt.client
 import salt.utils.args
 import salt.utils.event
-import salt.utils.minions
 from salt.exceptions import SaltClientError, SaltException
 
 from ._rollout_arguments import Batch, Call, Settings
@@ -76,6 +75,7 @@ class Return(NamedTuple):
     minion: str
     ok: bool
     value: object
+    may_be_ssh: bool = False  # It has come through either salt-ssh or a syndic.
 
 
 class Forwarded(NamedTuple):
@@ -225,6 +225,14 @@ class Fleet:
         return bool(self.window.absent) and not self._roll_call_is_over(now)
 
     def _take(self, heard: Return | Forwarded) -> None:
+        # salt-ssh answers for the hosts of its roster, even with an error for one that is down.
+        # Such a host has no daemon to refresh, or else that daemon answers too.
+        if (
+            isinstance(heard, Return)
+            and heard.may_be_ssh
+            and heard.minion not in self.behind_syndics
+        ):
+            return
         if heard.jid == self._roll_call:
             self._take_roll_call(heard)
         elif isinstance(heard, Forwarded):
@@ -355,7 +363,6 @@ class Bus:
         # Not a SimpleQueue: on Python 3.10, its get can block for ever when the timeout is short.
         self._heard: queue.Queue[Return | Forwarded | Exception] = queue.Queue()
         self._functions: set[str] = set()
-        self._maybe_in_roster = _maybe_in_roster(opts)
         self._tag = f"saltutil-wait/rollout/{uuid.uuid4().hex}"
         self._listening = threading.Event()
         self._closing = threading.Event()
@@ -447,23 +454,11 @@ class Bus:
             return
         jid = str(data.get("jid"))
         minion = str(data.get("id"))
-        # Only a return that a minion has sent to this master has that key.
-        if minion in self._maybe_in_roster and "cmd" not in data:
-            return
         if tag == f"salt/job/{jid}/ret/{minion}" and str(data.get("fun")) in self._functions:
             ok = data.get("retcode") == 0 and data.get("success", True) is True
-            self._heard.put(Return(jid, minion, ok, data.get("return")))
+            # Only a return that the minion itself has sent to this master has that key.
+            may_be_ssh = self._opts["enable_ssh_minions"] and "cmd" not in data
+            self._heard.put(Return(jid, minion, ok, data.get("return"), may_be_ssh))
         elif (found := _FORWARDED.fullmatch(tag)) and isinstance(data.get("minions"), list):
             minions = [str(name) for name in data["minions"]]
             self._heard.put(Forwarded(found["jid"], found["syndic"], minions))
-
-
-def _maybe_in_roster(opts: dict[str, Any]) -> set[str]:
-    """Name the hosts for which salt-ssh may answer, with an ssh error that looks like a return.
-
-    A host of the roster has no daemon to refresh, unless it is a minion too. Then only the
-    minion's answer counts.
-    """
-    if not opts["enable_ssh_minions"]:
-        return set()
-    return set(salt.utils.minions.CkMinions(opts).check_minions("*")["minions"])

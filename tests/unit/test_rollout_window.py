@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 from salt.exceptions import SaltClientError
 
-from _runners._rollout_fleet import Bus, Forwarded, Return
+from _runners._rollout_fleet import Bus, Forwarded
 from tests.lab.simulation import PING, Answer, SimulatedBus, details, simulate
 
 LIVE, FAILS = Answer(details()), Answer("ERROR: broken", ok=False)
@@ -138,14 +138,24 @@ def test_a_publish_that_fails_starts_no_more():
 )
 def test_each_salt_lines_word_of_a_forwarded_job_is_understood(tag):
     jid = "20260101000000000000"
-    bus = mock.Mock(_maybe_in_roster=set())
+    bus = mock.Mock()
     Bus._keep(bus, tag.format(jid), {"minions": ["behind"]})
     bus._heard.put.assert_called_once_with(Forwarded(jid, "s", ["behind"]))
 
 
 def test_what_salt_ssh_says_for_a_host_is_no_minions_answer():
-    bus = mock.Mock(_maybe_in_roster={"both"}, _functions={"test.ping"})
-    answer = {"jid": "1", "id": "both", "fun": "test.ping", "retcode": 0, "return": True}
-    Bus._keep(bus, "salt/job/1/ret/both", {**answer, "retcode": 255, "return": "ssh: refused"})
-    Bus._keep(bus, "salt/job/1/ret/both", {**answer, "cmd": "_return"})
-    bus._heard.put.assert_called_once_with(Return("1", "both", True, True))
+    bus = Minions(pings={"f": None})
+    bus.send(0, Forwarded("1", "f", ["behind"]))
+    reader = mock.Mock(_opts={"enable_ssh_minions": True}, _functions={"ping"})
+    reader._heard.put = lambda heard: bus.send(0, heard)
+
+    def returns(jid, minion, **data):
+        data.update(jid=jid, id=minion, fun="ping")
+        Bus._keep(reader, f"salt/job/{jid}/ret/{minion}", data)
+
+    returns("1", "in_roster", retcode=255)
+    returns("1", "late", retcode=0, cmd="_return")
+    returns("1", "behind", retcode=0)
+    outcomes = simulate(bus).window.final_outcomes()
+    assert list(outcomes) == ["a", "b", "behind", "c", "d", "e", "late"]
+    assert {outcome.status for outcome in outcomes.values()} == {"live"}
