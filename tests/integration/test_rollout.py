@@ -469,7 +469,8 @@ def test_the_manuals_result(site):
         site.live("*")
     names = {"web1": first, "web2": second, "modules.lookup": "modules.shown"}
     shown = yaml.safe_load(example("rollout-result", names))
-    assert result["failed"][second].startswith(shown["failed"][second].removesuffix("..."))
+    assert result["failed"].keys() == shown["failed"].keys()
+    assert "nothing was installed" in result["failed"][second]
     assert result["summary"].startswith(shown["summary"].removesuffix(" ..."))
     shown["then"][first][0]["jid"] = result["then"][first][0]["jid"]
     assert result == {**shown, "failed": result["failed"], "summary": result["summary"]}
@@ -607,6 +608,14 @@ def test_the_manuals_canary():
         assert [state["__id__"] for state in other.call("state.apply").values()] == ["good"]
         assert canary.matches("I", "release:bad")
         assert other.matches("I", "release:none")
+
+        # The master compiles with the modules of base, so a new one has to get there first.
+        module = {"salt/_modules/lookup.py": "def release(): return 'looked up'"}
+        caller = {"pillar/app.sls": "release: {{ salt['lookup.release']() }}"}
+        fleet.push(module)
+        commit = fleet.push(caller, "dev")
+        rollout(fleet.master, canary.id, f"commit={commit}").value()
+        assert canary.call("match.pillar", "release:looked up") is True
 
 
 @pytest.mark.one_line(3008)
