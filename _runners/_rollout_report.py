@@ -114,6 +114,7 @@ class Report:
             losers: collections.Counter[str] = collections.Counter()
             for changes in self.changes.values():
                 losers.update(names_under(mapping_under(changes, "dropped"), kind))
+            del losers["_errors"]  # Salt's mark on a broken pillar. It goes when that is mended.
             keys_by_count = collections.defaultdict(list)
             for key in sorted(losers):
                 keys_by_count[losers[key]].append(key)

@@ -276,7 +276,7 @@ def test_then_waits_for_a_state_run_and_ends_when_a_minion_falls_silent(site, tm
         until((tmp_path / minion.id).exists, "the other state run")
 
     def is_queued(minion):
-        return any(minion.root.glob("cache/**/queued_*.p"))
+        return any(minion.root.glob("cache/queues/*/*/queued_*.p"))
 
     with contextlib.ExitStack() as stack:
         for minion in site.minions:
@@ -680,7 +680,7 @@ def test_the_masters_modules_get_a_minions_care():
             minion.call("saltutil.refresh_pillar", wait=True)
             return minion.call("match.compound", "I@secret:good and I@by_hand:True")
 
-        assert "Master: synced modules." in rollout(master, "*").value()["summary"]
+        assert "pillar.vault" in rollout(master, "*").value()["master"]["synced"]
         assert has_its_pillar()
 
         master.write("_pillar/vault.py", f"URL = BASE + '/v1'\n{vault}")

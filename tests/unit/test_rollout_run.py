@@ -92,7 +92,7 @@ def test_a_minions_text_stays_text_on_the_terminal(roll_out, capsys):
 )
 def test_the_summary_names_the_lost_keys_even_of_minions_that_fail(roll_out, arguments, lost):
     def sync(minion):
-        keys = {"a": ["db", "key"], "b": ["db"]}[minion]
+        keys = {"a": ["db", "key"], "b": ["_errors", "db"]}[minion]
         dropped = {"pillar": keys, "grains": []}
         if "test" in arguments:
             unmet = ["I@db:*"] if "expect" in arguments else []
