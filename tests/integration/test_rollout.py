@@ -365,7 +365,8 @@ def test_a_state_under_sudo_fails_when_the_rollout_does_and_keeps_the_top_file(s
     assert not result.ok
     assert states["nobody"]["result"] is False
     assert states["nobody"]["changes"]["return"]["error"] == "no minion matches the target"
-    assert states["parallel"]["comment"] == "Runner one failed."
+    if SALT_LINE >= 3008:  # Before, that state crashes with any runner.
+        assert states["parallel"]["comment"] == "Runner one failed."
     assert states["parallel"]["result"] is False
     assert states["roll out"]["result"] is True
     assert minion.call("only_prod.here") is True
