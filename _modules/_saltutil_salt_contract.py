@@ -212,7 +212,8 @@ RUNNER = Capability(
     {
         # It finds its job's tag, user and events among the globals of Salt's saltutil runner.
         "salt.client.mixins:SyncClientMixin.low": "__tag__ __user__ __jid_event__ __globals__",
-        "salt.utils.event:NamespacedEvent.fire_event": "event fire_event",
+        "salt.utils.event:NamespacedEvent.fire_event": "event fire_event print_func",
+        "salt.minion:Minion._prepare_return_pub": "cmd",
         # It reads jobs off the master's bus, and guesses whom a target matches.
         "salt.client:LocalClient.pub": "jid minions",
         "salt.minion:SyndicManager._forward_events": "pretag syndic",
@@ -234,8 +235,13 @@ GIT = Capability(
         # It fetches each remote by itself.
         "salt.utils.gitfs:GitProvider.fetch": "gen_lock update _fetch",
         "salt.utils.gitfs:GitProvider.gen_lock": "lock_type= timeout= poll_interval=",
-        "salt.utils.gitfs:GitProvider.get_salt_working_dir": "",
         "salt.utils.gitfs:GitFS.envs": "ignore_cache= env_cache",
+        # It has Salt check each clone of git_pillar out, and reads the commit there.
+        "salt.utils.gitfs:GitProvider.get_cache_hash": "",
+        "salt.utils.gitfs:GitProvider.get_cachedir": "",
+        "salt.utils.gitfs:GitProvider.get_checkout_target": "opts pillarenv",
+        "salt.utils.gitfs:GitProvider.checkout": "",
+        "salt.utils.gitfs:GitProvider.enforce_git_config": "gitdir",
     },
 )
 

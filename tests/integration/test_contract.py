@@ -120,7 +120,7 @@ def test_the_trial_and_the_rest_of_the_job(edited, master):
 
 @needs_3008_7
 def test_apply_resources_and_git(lab, own, edit_salt):
-    names = ("check_pause", "_iter_resource_ids", "get_salt_working_dir")
+    names = ("check_pause", "_iter_resource_ids", "get_checkout_target")
     environment = edit_salt(*map(renamed, names))
     master = lab.master(relay=False)
     master.serve([*REPO.glob("_[ms]*/*.py"), *runner_files()])
@@ -148,7 +148,7 @@ def test_apply_resources_and_git(lab, own, edit_salt):
     assert minion.call("probe.pillar", "value") == "new"
 
     master.configure(ext_pillar=[{"git": []}])
-    assert "get_salt_working_dir" in rollout(master, "*").result().value["error"]
+    assert "get_checkout_target" in rollout(master, "*").result().value["error"]
 
 
 def test_the_runner(lab, own, edit_salt):
