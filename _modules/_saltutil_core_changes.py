@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from ._saltutil_core_child import plain
 from ._saltutil_core_protocol import Changes, Snapshot
@@ -80,6 +80,23 @@ def dropped_keys(changed: Changes, after: Snapshot) -> Changes:
 
 def changed_grains(before: object, after: object) -> list[str]:
     return changed_keys(snapshot({"grains": before}), snapshot({"grains": after}))["grains"]
+
+
+def changed_leaves(before: object, after: object) -> set[tuple[object, ...]]:
+    """Return the path of each innermost value that was added, removed or changed."""
+    old = dict(_leaves(before, ()))
+    new = dict(_leaves(after, ()))
+    return {path for path in {*old, *new} if old.get(path) != new.get(path)}
+
+
+def _leaves(value: object, path: tuple[object, ...]) -> Iterator[tuple[tuple[object, ...], str]]:
+    if isinstance(value, (list, tuple)):
+        value = dict(enumerate(value))
+    if not isinstance(value, Mapping):
+        yield path, _canonical(value)
+        return
+    for key, item in value.items():
+        yield from _leaves(item, (*path, key))
 
 
 def differs(kind: str, before: object, after: object) -> bool:

@@ -22,7 +22,7 @@ from salt.minion import Minion
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_contract as contract
 from . import _saltutil_salt_minion as private
-from ._saltutil_core_changes import schedule_fields
+from ._saltutil_core_changes import differs, schedule_fields
 from ._saltutil_core_faults import Failure, Fault, pillar_fault
 from ._saltutil_core_protocol import Grains, Outcome, Pillar
 from ._saltutil_daemon_queue import Queue, Run
@@ -345,11 +345,15 @@ class _PillarRefresh:
         if self._settling is not None and self._settling.needs_another_compile(pillar):
             raise _Unsettled
         self._judge_pillar(pillar)
+        compiled_from = self._read.grains
         self._judge_grains()
         self._judge_resources(pillar)
         connection.check_guards(self.policy, self._read.grains, pillar)
         record(self._minion).get("kept", {}).pop("pillar", None)
-        if self.policy.is_staged:
+        is_newer = self._read.grains is not None and differs(
+            "grains", compiled_from, self._read.grains
+        )
+        if self.policy.is_staged or is_newer:
             connection.go_live(self._read, force_refresh=self.policy.force_refresh)
         connection.sent_fields = schedule_fields(pillar)
         self._stored = pillar
@@ -364,14 +368,17 @@ class _PillarRefresh:
             self._faults.append(fault)
 
     def _judge_grains(self) -> None:
-        """Judge the grains as they are by the new pillar."""
-        if self._settling is None or self._settling.reading.fault is None:
+        """Take the grains as they are by the new pillar."""
+        if self._settling is None:
             return
-        fault = self._settling.reading.fault
-        self._connection.admit(self._settling.reading, self.policy)
-        if self.policy.keep:
-            raise _Refused(_outcome(fault))
-        self._faults.append(fault)
+        reading = self._settling.reading
+        if not reading.fault and reading.grains is self._read.grains:
+            return
+        self._read = self._connection.admit(reading, self.policy)
+        if reading.fault and self.policy.keep:
+            raise _Refused(_outcome(reading.fault))
+        if reading.fault:
+            self._faults.append(reading.fault)
 
     def _judge_resources(self, pillar: Pillar) -> None:
         """Where Salt's own code has to refresh them, nobody can vouch for how that goes."""

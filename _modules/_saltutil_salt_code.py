@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import hashlib
 import importlib
@@ -48,6 +49,7 @@ _LOADER_NAMES = (
     "__virtual_aliases__",
     "__virtualname__",
 )
+_ANYTHING = "*"
 _MAKES_NAMES = re.compile(r"\bimport\s*\*|\b(exec|globals|locals|setattr|vars)\(")
 # Per folder of synced code, what it held when this process last renewed its imports from it.
 _renewed: dict[str, Versions] = {}
@@ -188,23 +190,45 @@ def _changed(before: Versions, now: Versions) -> set[str]:
 
 
 def _with_importers(folder: str, changed: Collection[str]) -> set[str]:
-    """Add the helpers whose source imports a changed one. They may hold its old values."""
-    imported: dict[str, set[str]] = {}
+    """Add the helpers that import a changed one. They may hold its old values."""
+    imports: dict[str, set[str]] = {}
+    known_as = {unit: {unit.partition("/")[2]} for unit in changed if unit.startswith("utils/")}
     for name, members in _imports_from(folder).items():
-        path = pathlib.Path(_location(members))
         if not _is_loaders(name):
-            words = imported.setdefault(_unit(folder, members), set())
-            source = path.read_text(errors="replace") if path.is_file() else ""
-            for line in re.findall(r".*import.*", source):
-                words.update(re.findall(r"\w+", line))
+            unit = _unit(folder, members)
+            imports.setdefault(unit, set()).update(_imported_by(_location(members)))
+            known_as.setdefault(unit, set()).add(name.partition(".")[0])
     stale = set(changed)
-    while True:
-        helpers = [unit for unit in stale if unit in imported or unit.startswith("utils/")]
-        names = {unit.partition("/")[2] for unit in helpers}
-        importers = {unit for unit in imported if imported[unit] & names}
+    while names := {name for unit in stale for name in known_as.get(unit, ())}:
+        importers = {unit for unit in imports if imports[unit] & {*names, _ANYTHING}}
         if importers <= stale:
-            return stale
+            break
         stale |= importers
+    return stale
+
+
+def _imported_by(path: str) -> set[str]:
+    """Return the top-level names that a file imports, or ``_ANYTHING`` where that does not show."""
+    if os.path.isdir(path) or path.endswith(".so"):
+        return set()
+    try:
+        nodes = list(ast.walk(ast.parse(pathlib.Path(path).read_bytes())))
+    except (OSError, SyntaxError, ValueError):  # It lies in a zip file, or it has changed.
+        return {_ANYTHING}
+    names: set[str] = set()
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            names.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            names.add(str(node.module))
+        elif getattr(node, "attr", getattr(node, "id", "")) in ("import_module", "__import__"):
+            names.add(_ANYTHING)
+    return {name.partition(".")[0] for name in names}
+
+
+def _is_in_use(folder: str, unit: str) -> bool:
+    others = (path for path, _ in _files(folder) if _unit_of(folder, path) != unit)
+    return any(unit.partition("/")[2] in _imported_by(path) for path in others)
 
 
 def _import_again(folder: str, stale: Collection[str]) -> dict[str, str]:
@@ -227,6 +251,9 @@ def _import_again(folder: str, stale: Collection[str]) -> dict[str, str]:
             for name in modules:
                 _import_if_there(name)
         except (Exception, SystemExit) as exc:
+            if not _is_in_use(folder, unit):
+                log.warning("Dropping _%s: it raises %s, and is unused", unit, type(exc).__name__)
+                continue
             log.warning("Keeping the imported _%s: it raises %s", unit, type(exc).__name__)
             errors[unit] = type(exc).__name__
             sys.modules.update(modules)

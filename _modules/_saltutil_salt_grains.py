@@ -14,6 +14,7 @@ import inspect
 import logging
 import os
 import pathlib
+import re
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -28,7 +29,7 @@ from salt.exceptions import SaltConfigurationError
 from salt.loader.lazy import LazyLoader
 
 from . import _saltutil_salt_contract as contract
-from ._saltutil_core_changes import changed_grains, differs
+from ._saltutil_core_changes import changed_grains, changed_leaves, differs
 from ._saltutil_core_faults import Fault, describe, raised_at
 from ._saltutil_core_notes import Note, read_note, write_note
 from ._saltutil_core_protocol import Grains, Opts, Pillar
@@ -101,11 +102,11 @@ class Settling:
         if not old.reads_pillar or not differs("pillar", self._pillar, pillar):
             return False
         new = self._read(pillar)
-        changed = changed_grains(old.grains, new.grains)
-        if changed:
+        leaves = changed_leaves(old.grains, new.grains)
+        if leaves:
             # What has changed even by the old pillar, as a clock does, is not the new one's doing.
-            restless = changed_grains(old.grains, self._read(self._pillar).grains)
-            changed = [name for name in changed if name not in restless]
+            leaves -= changed_leaves(old.grains, self._read(self._pillar).grains)
+        changed = sorted({str(path[0]) for path in leaves})
         gained = any(old.grains.get(name) is None for name in changed)
         # The master targets by the grains of the last compile. So it is sent none that come of a
         # broken pillar, unless they are new, and may be just what that pillar lacks.
@@ -149,12 +150,14 @@ def read_grains(
 def _judge(opts: Opts, watch: _Watch, files: _Files) -> Reading:
     held = opts.get("grains") or {}
     lost = set(held).difference(watch.grains)
-    known = read_note(opts, "grains") if lost else {}
+    known = _known_sources(opts, watch) if lost else {}
     blamed = [each for each in watch.broken if is_to_blame(each, lost, known, files.edited)]
     harmless = [each for each in watch.broken if each not in blamed]
     reads_pillar = bool(watch.readers)
     reading = Reading(watch.grains, reads_pillar=reads_pillar, harmless=harmless, time=watch.time)
     others = [*files.faults, *_unsendable(opts, watch.grains)]
+    if lost:
+        others += files.suspects
     if not blamed and not others:
         return reading
     return reading._replace(
@@ -168,19 +171,31 @@ def _judge(opts: Opts, watch: _Watch, files: _Files) -> Reading:
 def is_to_blame(broken: Breakage, lost: Collection[str], known: Note, edited: bool) -> bool:
     """Tell whether one of the *lost* grains, which the minion holds now, has come from *broken*.
 
-    *known* has the grains that each source was seen to give. Where that is silent, only a file of
-    grains that was *edited* can account for a loss, and not if the broken code names that grain.
+    *known* has the grains that each source was seen to give. A grain of unknown origin is blamed
+    on code that names it. Other code is cleared if it was seen broken before at no loss, or if
+    nothing is known and a file of grains was *edited*.
     """
+    is_cleared = known.get(broken.source) == [] or (edited and not known)
     for name in lost:
         sources = [source for source in known if name in known[source]]
         if any(map(broken.covers, sources)):
             return True
-        if not sources and (not edited or str(name) in _code_at(broken.path)):
+        if not sources and (not is_cleared or str(name) in _text_at(broken.path)):
             return True
     return False
 
 
-def _code_at(path: str) -> str:
+def _known_sources(opts: Opts, watch: _Watch) -> Note:
+    """Read the note. What a function has given that is gone since, its module may give now."""
+    known: Note = {}
+    running = {*watch.gave, *(each.source for each in watch.broken)}
+    for source, names in read_note(opts, "grains").items():
+        key = source if source in running or not names else source.partition(".")[0]
+        known.setdefault(key, []).extend(names)
+    return known
+
+
+def _text_at(path: str) -> str:
     if not os.path.isfile(path):
         return ""
     return pathlib.Path(path).read_text(errors="replace")
@@ -214,10 +229,12 @@ def _remember(opts: Opts, watch: _Watch, reading: Reading, force: bool) -> None:
         return
     # The daemon holds the grains that have just gone until its own read, which asks after them too.
     gone = set(opts.get("grains") or ()).difference(watch.grains)
-    note = {source: set(names) for source, names in watch.gave.items()}
+    note: Note = {each.source: [] for each in watch.broken}
+    note.update({source: sorted(names) for source, names in watch.gave.items() if names})
     for source, names in known.items():
-        note.setdefault(source, set()).update(gone.intersection(names))
-    write_note(opts, "grains", {source: sorted(names) for source, names in note.items() if names})
+        if kept := sorted(gone.intersection(names)):
+            note[source] = [*note.get(source, ()), *kept]
+    write_note(opts, "grains", note)
 
 
 def _cache_is_safe(opts: Opts) -> bool:
@@ -351,6 +368,7 @@ class _Files:
 
     def __init__(self, opts: Opts) -> None:
         self.faults: list[str] = []
+        self.suspects: list[str] = []  # These say nothing of grains, but may have until now.
         self.edited = False  # A file with grains in it has changed since the held ones were read.
         self._since = opts.get(READ_AT) or _changed_at(opts["pidfile"])
         if "conf_file" in opts:
@@ -371,8 +389,10 @@ class _Files:
             fault = f"{path} is not a valid configuration file; see the minion log"
             if is_main:
                 self.faults.append(fault)
-            else:
+            elif re.search("grains|include", _text_at(path)):
                 self._note(path, fault)
+            elif _changed_at(path) > self._since:
+                self.suspects.append(fault)
             return {}
         if config.get("grains") and not isinstance(config["grains"], dict):
             self._note(path, f"{path} does not hold 'name: value' pairs under grains")

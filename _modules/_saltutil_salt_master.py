@@ -80,7 +80,7 @@ def settle(
             raise Failure([fault])
     if settling.reading.fault:
         raise Failure([settling.reading.fault])
-    return compiled
+    return compiled._replace(grains=grains_for_job(settling.reading.grains, opts))
 
 
 def compile_views(opts: Opts, grains: Grains, views: list[View], clean_cache: bool) -> Compiled:

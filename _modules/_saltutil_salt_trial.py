@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import logging
 import os
+import traceback
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -82,19 +83,22 @@ class Trial(NamedTuple):
 
 
 def try_loading(
-    opts: Opts, proxy: LazyLoader | None, modules: Sequence[Module]
+    opts: Opts, proxy: LazyLoader | None, modules: Sequence[Module], pillar_was_read: bool = False
 ) -> dict[str, Trial]:
-    """Load each of *modules*, and return the trials by their keys. Only a child may do this."""
+    """Load each of *modules*, and return the trials by their keys. Only a child may do this.
+
+    If a grain has read the pillar, say that the *pillar_was_read*: a helper may have kept a value.
+    """
     if not modules:
         return {}
-    bench = _Bench(opts, proxy)
+    bench = _Bench(opts, proxy, pillar_was_read)
     return {module.key: bench.load(module) for module in modules}
 
 
 class _Bench:
     """Salt's loaders, with grains and pillar that notice being read."""
 
-    def __init__(self, opts: Opts, proxy: LazyLoader | None) -> None:
+    def __init__(self, opts: Opts, proxy: LazyLoader | None, pillar_was_read: bool) -> None:
         self._data = {kind: WatchedData(opts.get(kind) or {}) for kind in ("grains", "pillar")}
         # Salt builds no loader for tops without this option, and takes its keys for a whitelist.
         self._opts = copy_opts(opts, master_tops={}, **self._data)
@@ -103,7 +107,7 @@ class _Bench:
         self._base = f"{LOADED_BASE_NAME}.trial_{uuid.uuid4().hex}"
         self._loaders: dict[str, Any] = {}
         self._raised: list[Exception] = []
-        self._pillar_was_read = False
+        self._pillar_was_read = pillar_was_read
 
     def load(self, module: Module) -> Trial:
         announce(f"{module.path.removesuffix('.py')} to load")
@@ -162,6 +166,8 @@ class _Bench:
 
         The import comes first, because Python runs no file twice for that.
         """
+        if name in loader.loaded_files and name not in loader.missing_modules:
+            return Trial()  # Another module's trial has used it through __utils__.
         members = _imported(name, loader.file_mapping[name][0])
         if members is not None and "__virtual__" not in members:
             return Trial(reads=self._kinds_read())
@@ -189,9 +195,10 @@ class _Bench:
         if self._raised:
             cause = self._raised[0]
         imported = bool(self._raised) or not isinstance(cause, BaseException)
-        # A __virtual__ can call code that has kept a value from an earlier module's trial.
-        read_pillar = "pillar" in reads or (imported and self._pillar_was_read)
         path = loader.file_mapping[name][0]
+        # Other code may have kept a value. Only an error in the module's own top level is clear.
+        is_clear = not imported and _is_from(cause, path)
+        read_pillar = "pillar" in reads or (self._pillar_was_read and not is_clear)
         trial = Trial(imported=imported, reads=reads, lacks_key=isinstance(cause, KeyError))
         if isinstance(cause, ImportError):
             reason = missing_import(cause, path, read_pillar)
@@ -206,6 +213,11 @@ class _Bench:
 
     def _kinds_read(self) -> tuple[str, ...]:
         return tuple(kind for kind, values in self._data.items() if values.was_read())
+
+
+def _is_from(error: Any, path: str) -> bool:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.line]
+    return any(frame.filename.startswith(path) for frame in frames[-1:])
 
 
 def _imported(name: str, path: str) -> dict[str, object] | None:

@@ -15,6 +15,7 @@ A module that does not load is then tried with the live code, to learn whether t
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -27,7 +28,7 @@ from salt.loader.lazy import LazyLoader
 from ._saltutil_core_changes import differs
 from ._saltutil_core_child import announce
 from ._saltutil_core_deadline import Timeout
-from ._saltutil_core_faults import Failure, Fault
+from ._saltutil_core_faults import Failure, Fault, syntax_error
 from ._saltutil_core_notes import read_note, write_note
 from ._saltutil_core_protocol import Grains, Opts, Pillar
 from ._saltutil_salt_code import SUFFIXES, Tree, code_stamp
@@ -121,6 +122,9 @@ class Modules(dict[str, Module]):
 
     def __init__(self, folder: str) -> None:
         super().__init__()
+        self._folder = folder
+        # By their synced names, the files that no loader runs, but that other code can import.
+        self._parts: dict[str, str] = {}
         # For each synced name, the module whose loading decides. A helper has its package's.
         self._deciders: dict[str, str] = {}
         for path in live_files(folder):
@@ -138,7 +142,17 @@ class Modules(dict[str, Module]):
                 unmet.append(f"{name} (not on the minion)")
             elif reason := trials.get(self._deciders[name], Trial()).reason:
                 unmet.append(f"{name} ({reason})")
+            else:
+                unmet += [f"{name} ({fault.text})" for fault in self.syntax_faults([name])]
         return unmet
+
+    def syntax_faults(self, names: Sequence[str]) -> list[Fault]:
+        """Check the parts of packages among *names*. Some are imported only when they are used."""
+        faults = []
+        for path in filter(None, map(self._parts.get, names)):
+            if error := syntax_error(f"_{path}", os.path.join(self._folder, path)):
+                faults.append(Fault(error, "file"))
+        return faults
 
     def _add(self, path: str) -> None:
         folder, relative = loaders_folder(path)
@@ -150,6 +164,14 @@ class Modules(dict[str, Module]):
         elif relative.endswith(SUFFIXES):
             package = Module(folder, relative.partition("/")[0].partition(".")[0], "")
             self._deciders.setdefault(module_name(path), package.key)
+            if self._is_importable(folder, relative):
+                self._parts[module_name(path)] = path
+
+    def _is_importable(self, folder: str, relative: str) -> bool:
+        """Tell code from the data of a package, such as ``pack/templates/conf.py``."""
+        parts = relative.removesuffix(".py").split("/")
+        marker = os.path.join(self._folder, folder, *parts[:-1], "__init__.py")
+        return all(map(str.isidentifier, parts)) and (len(parts) <= 2 or os.path.isfile(marker))
 
 
 class Candidate:
@@ -265,7 +287,7 @@ class Candidate:
         before = self._trials_before(failing, verdict)
         pushed = self._modules.deciding(question.pushed)
         named = {f"grains.{each.module}" for each in verdict.reading.blamed if verdict.faults}
-        faults = []
+        faults = self._modules.syntax_faults(question.pushed)
         newly_not_loaded = []
         for name, trial in failing.items():
             if is_fault(trial, before.get(name), name in pushed) and name not in named:
@@ -404,7 +426,7 @@ def _load(
     opts: Opts, proxy: LazyLoader | None, modules: list[Module], reading: Reading
 ) -> dict[str, Trial]:
     """Try *modules*. One of the grains has not passed if one of its functions has raised."""
-    trials = try_loading(opts, proxy, modules)
+    trials = try_loading(opts, proxy, modules, reading.reads_pillar)
     reads = ("pillar",) if reading.reads_pillar else ()
     for each in reading.harmless:
         name = f"grains.{each.module}"

@@ -17,7 +17,7 @@ from salt.exceptions import SaltException
 from . import _saltutil_sync_install as files
 from . import _saltutil_sync_rules as decide
 from ._saltutil_core_deadline import Deadline
-from ._saltutil_core_faults import describe
+from ._saltutil_core_faults import syntax_error
 from ._saltutil_core_protocol import Opts
 from ._saltutil_salt_code import SUFFIXES
 from ._saltutil_salt_contract import RELEASE
@@ -266,11 +266,7 @@ class Sync:
         checked = decide.is_own(path) or (self._check_syntax and in_use)
         if not checked or not name.endswith(".py"):
             return None
-        try:
-            compile(pathlib.Path(staged).read_bytes(), path, "exec", dont_inherit=True)
-        except (SyntaxError, ValueError) as exc:
-            return f"{path} {describe(exc, path, read_pillar=False)}"
-        return None
+        return syntax_error(path, staged)
 
     def _live(self, path: str) -> str:
         return os.path.join(self.workspace.folder, path)

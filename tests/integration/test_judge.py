@@ -117,13 +117,51 @@ def test_a_helper_that_runs_only_once_cannot_be_replaced_in_silence(master, own)
 
 @pytest.mark.one_line(3006)
 def test_a_clock_beside_a_token_that_is_always_new(resync, master, minion):
-    grain = "import time\ndef g(): return {'zone': __pillar__.get('zone'), 'now': time.time()}"
+    grain = "import time\ndef g(): return {'site': [__pillar__.get('zone'), time.time()]}"
     master.deploy("_grains/g.py", grain)
     master.write("app.sls", "zone: a\ntoken: {{ range(99999) | random }}", tree="pillar")
     minion.call("saltutil.sync_all", wait=True)
     before = master.compiles()
     minion.call("saltutil.refresh_pillar", wait=True)
-    assert (master.compiles() - before, minion.call("probe.grain", "zone")) == (1, "a")
+    assert (master.compiles() - before, minion.call("probe.grain", "site")[0]) == (1, "a")
+
+    # Here no part of the value shows the pillar's doing, and it still has to be the new one.
+    master.write("_grains/g.py", grain.replace("[__", "str([__").replace("]}", "])}"))
+    minion.call("saltutil.sync_all", wait=True)
+    master.pillar(zone="b")
+    minion.call("saltutil.refresh_pillar", wait=True)
+    assert minion.call("probe.grain", "site").startswith("['b'")
+
+
+@pytest.mark.one_line(3008)
+def test_helpers_that_are_reached_in_other_ways(resync, master, minion):
+    master.pillar(token="s3cret")
+    master.write("_utils/plug.py", "V = 1")
+    master.write(
+        "_utils/registry.py", "import importlib\nV = importlib.import_module('pl' + 'ug').V"
+    )
+    master.write("_utils/client.py", "KEYS = []\ndef ping(): raise OSError(KEYS)")
+    master.write("_utils/kit/__init__.py", "")
+    master.write("_utils/kit/lazy.py", "")
+    grain = "def g(): return client.KEYS.append(__pillar__.get('token')) or {'g': registry.V}"
+    master.deploy("_grains/g.py", f"import client, registry\n{grain}")
+    minion.call("saltutil.sync_all", wait=True)
+    master.write("_utils/plug.py", "V = 2")
+    minion.call("saltutil.sync_all", wait=True)
+    assert minion.call("probe.grain", "g") == 2
+
+    master.write("_utils/kit/lazy.py", "def (")
+    master.deploy("_modules/app.py", "import client\ndef __virtual__(): return client.ping()")
+    error = minion.fail("saltutil.sync_all", wait=True)
+    assert "_utils/kit/lazy.py has a syntax error" in error
+    assert "_modules/app.py raises OSError on line 2" in error and "s3cret" not in error
+
+    # The daemon has imported this helper, but nothing uses it any more.
+    for path in ("_modules/app.py", "_grains/g.py"):
+        master.path(path).unlink()
+    master.deploy("_utils/client.py", "1 / 0")
+    minion.call("saltutil.sync_all", refresh=False)
+    assert "utils.client" in minion.call("saltutil.sync_all", wait=True, details=True)["not_loaded"]
 
 
 @pytest.mark.skipif(SALT_RELEASE < (3008, 7), reason="no earlier Salt has these folders")

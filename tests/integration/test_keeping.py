@@ -69,6 +69,9 @@ def test_broken_grains_change_nothing_even_at_the_first_waiting_call(master, own
 
     static.write_text("colour: blue")
     minion.call("saltutil.refresh_grains", wait=True)
+    write(minion.conf / "minion.d/mine.conf", "mine_interval: [")
+    minion.call("saltutil.refresh_grains", wait=True)
+    (minion.conf / "minion.d/mine.conf").unlink()
     included = write(minion.conf / "minion.d/grains.conf", "grains: {rack: r1")
     assert f"{included} is not a valid" in minion.fail("saltutil.refresh_grains", wait=True)
     assert list(kept(minion)) == ["grains"]

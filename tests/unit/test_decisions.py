@@ -141,6 +141,8 @@ def test_a_first_sync_is_known_by_what_the_machine_holds(held, pushed):
         ("m", ["role"], {}, False, True),
         ("m", ["role"], {}, True, False),
         ("m", ["rack"], {}, True, True),
+        ("m", ["role"], {"m": []}, False, False),
+        ("m", ["role"], {"other.f": ["os"]}, True, True),
     ],
 )
 def test_which_broken_source_is_blamed(tmp_path, source, lost, known, edited, blamed):
