@@ -14,6 +14,7 @@ A module that does not load is then tried with the live code, to learn whether t
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import sys
@@ -180,18 +181,33 @@ class Candidate:
     def __init__(self, tree: Tree, on_master: bool = False) -> None:
         self.tree = tree
         self._on_master = on_master
-        self._modules = Modules(tree.folder)
         self._opts = tree.opts
         self._live_trials: dict[str, Trial] = {}
-        # Modules that were seen to load without a look at grains or pillar. They will do so
-        # again until a file changes, so they need no trial.
-        self._proven: set[str] = set()
-        if tree.is_live:
-            self._stamp = code_stamp(tree.folder)
-            self._proven.update(read_note(tree.opts, "loaded").get(_note_key(self._stamp), ()))
+
+    # These three read the folder, which most refreshes have no need of.
+
+    @functools.cached_property
+    def _modules(self) -> Modules:
+        return Modules(self.tree.folder)
+
+    @functools.cached_property
+    def _stamp(self) -> str:
+        return code_stamp(self.tree.folder)
+
+    @functools.cached_property
+    def _proven(self) -> set[str]:
+        """Name the modules that were seen to load without a look at grains or pillar.
+
+        They will do so again until a file changes, so they need no trial.
+        """
+        if not self.tree.is_live:
+            return set()
+        return set(read_note(self._opts, "loaded").get(_note_key(self._stamp), ()))
 
     def untried(self, forms: Collection[str], names: Sequence[str] = ()) -> list[Module]:
         """Return the modules that need a trial. A changed file may break a module of any type."""
+        if self.tree.is_live and not forms and not names:
+            return []
         needed = self._modules.deciding(names)
         for key, module in self._modules.items():
             if key not in self._proven and (module.form in forms or not self.tree.is_live):
