@@ -6,11 +6,14 @@ jobs alternate between the sides, from the publish until the return is in the jo
 
 import argparse
 import concurrent.futures
+import contextlib
+import itertools
 import os
 import platform
 import statistics
 import time
 
+import psutil
 import salt.version
 
 from tests.lab import SALT_LINE, Lab, own_files, until
@@ -249,8 +252,50 @@ def large_files(sides, _):
         row(f"peak memory of the job, a {megabytes} MB zip", *cells, "<= stock + 10 MB")
 
 
+def highstate(sides, rounds):
+    """Time a plain highstate on a tree with no custom module but ours, as most fleets have."""
+    lab = sides[0].master.lab
+    pairs = []
+    for ours in (False, True):
+        master = lab.master(relay=False)
+        master.write("top.sls", {"base": {"*": ["site"]}})
+        master.write("site.sls", {"nothing": {"test.nop": []}})
+        if ours:
+            master.serve(own_files())
+        minion = lab.minion(master.start()).start()
+        for _ in range(2):
+            minion.call("state.highstate")
+        pairs.append((master, minion))
+
+    def cost(master, minion):
+        before = [processor_seconds(each) for each in (master, minion)]
+        for _ in range(5):
+            minion.call("state.highstate")
+        time.sleep(0.5)  # for the last return to be stored
+        after = [processor_seconds(each) for each in (master, minion)]
+        return [(late - early) / 5 for early, late in zip(before, after, strict=True)]
+
+    samples = [[cost(*pair) for pair in pairs] for _ in range(rounds)]
+    for index, (name, target) in enumerate((("master", "ratio <= 1.10"), ("minion", ""))):
+        stock, ours = (statistics.median(each[side][index] for each in samples) for side in (0, 1))
+        work = f"plain highstate, processor of the {name}"
+        row(work, f"{stock:.3f} s", f"{ours:.3f} s", target, f"ratio {ours / stock:.2f}")
+    for daemon in itertools.chain(*pairs):
+        daemon.kill()
+
+
+def processor_seconds(daemon):
+    """Add up a daemon's processes, and those of its children that have ended."""
+    leader = psutil.Process(daemon.process.pid)
+    seconds = 0
+    for process in (leader, *leader.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):  # a job that has just ended
+            seconds += sum(process.cpu_times()[:4])
+    return seconds
+
+
 def main():
-    everything = (speed, pushes, states, burst, large_files, leaks, scale)
+    everything = (speed, highstate, pushes, states, burst, large_files, leaks, scale)
     known = {part.__name__: part for part in everything}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
