@@ -19,7 +19,7 @@ import psutil
 import salt.version
 
 from _runners._rollout_run import Report, line
-from tests.lab import Lab
+from tests.lab import REPO, Lab
 from tests.lab.fleet import Fleet, rollout
 from tests.lab.simulation import PING, TWO_ENVIRONMENTS, Answer, SimulatedBus, details, simulate
 
@@ -58,7 +58,8 @@ def floor(fleet, commit):
 
 
 def orchestration(fleet, commit):
-    return fleet.roll_out(f"{{commit: '{commit}'}}").result()
+    arguments = "state.orchestrate", "push_to_live", f"pillar={{commit: '{commit}'}}"
+    return fleet.master.command("salt_run", *arguments).result()
 
 
 def runner(fleet, commit):
@@ -97,6 +98,7 @@ def real(counts, rounds):
         modules = {f"salt/_modules/m{number}.py": MODULE.format(number) for number in range(49)}
         fleet.push({**modules, "salt/_modules/release.py": RELEASE.format("first")})
         empty = [fleet.master.command("salt_run", "test.arg").result() for _ in range(3)]
+        fleet.push({"salt/push_to_live.sls": (REPO / "benchmarks/push_to_live.sls").read_text()})
         print(f"An empty salt-run takes {statistics.median(each.seconds for each in empty):.2f} s")
         print("Seconds and compiles are runner / orchestration. Workers' CPU is runner / floor.")
         row("Minions", "Push", "Seconds", "Ratio (target)", "Compiles", "CPU, s", "Ratio (target)")

@@ -10,60 +10,9 @@ import pytest
 import yaml
 
 from tests.lab import REPO, SALT_LINE, until, written
-from tests.lab.fleet import Fleet
 from tests.lab.pushes import RELICS
-from tests.lab.routes import needs_git
 
 EXAMPLES = REPO / "examples"
-
-
-@needs_git
-@pytest.mark.one_line(3006)
-def test_push_to_live(lab, own):
-    fleet = Fleet(lab, "fleet")
-    fleet.grow(3, pillarenv="base")
-    fleet.grow(1, pillarenv="base", pillarenv_from_saltenv=True)
-    commit = fleet.release("one")
-    fleet.roll_out(f"{{batch: 3, commit: {commit}}}").value()
-    jobs = [minion.begin("one.says") for minion in fleet.minions]
-    assert [job.value() for job in jobs] == [["one", "tower-one"]] * 4
-
-    # A branch: the daemon gets its code but keeps its own pillarenv; a job on it gets both.
-    *others, tester = fleet.minions
-    states = {"sync": {"module.run": [{"saltutil.sync_all": [{"saltenv": "dev"}, {"wait": True}]}]}}
-    states["read"] = {"module.run": [{"branch.says": []}]}
-    (fleet.work / "salt/try.sls").write_text(yaml.safe_dump(states, sort_keys=False))
-    tester.call("cp.list_master", saltenv="dev")  # which the master then caches
-    fleet.release("branch", "dev")
-    fleet.roll_out(f"{{saltenv: dev, target: {tester.id}}}").value()
-    assert tester.call("branch.says") == ["one", "tower-one"]
-    *_, read = sorted(
-        tester.call("state.apply", "try", saltenv="dev").values(), key=lambda s: s["__run_num__"]
-    )
-    assert read["changes"] == {"branch.says": ["branch", "tower-branch"]}
-    assert tester.call("branch.says") == ["one", "tower-one"]
-
-    assert "batch must be" in fleet.roll_out("{batch: 0}").error()
-
-    down, broken, healthy = others
-    down.kill()
-    (broken.extmods / "modules" / "two.py").mkdir()
-    fleet.release("two")
-    result = fleet.roll_out("{batch: 25%}").result()
-    (states,) = result.value["data"].values()
-    failed = sorted(state["comment"] for state in states.values() if not state["result"])
-    assert not result.ok
-    assert [comment.split()[6] for comment in failed] == sorted([down.id, broken.id])
-    assert healthy.call("two.says") == ["two", "tower-two"]
-
-    fleet.bare.rename(fleet.bare.with_suffix(".gone"))
-    result = fleet.roll_out(f"{{target: {healthy.id}, commit: {'a1' * 20}, timeout: 1}}").result()
-    (states,) = result.value["data"].values()
-    comments = {state["__id__"]: state["comment"] for state in states.values()}
-    assert not result.ok
-    assert comments["gitfs has the commit"].startswith("Timed out")
-    assert comments["update git_pillar"].startswith("Timed out")
-    assert "requisite failed" in comments["sync batch 1"]
 
 
 @pytest.mark.one_line(3007)

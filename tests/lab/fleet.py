@@ -20,12 +20,10 @@ class Fleet:
         self.work, self.bare = lab.root / f"{name}-work", lab.root / f"{name}.git"
         run("git", "init", "--bare", "--initial-branch=main", self.bare)
         self.url = self.bare.as_uri()
-        shipped = REPO / "examples/orch/push_to_live.sls"
         code = [*own_files(), *(runner_files() if runner else ())]
         self.push(
             {
                 **{f"salt/{path.relative_to(REPO)}": path.read_text() for path in code},
-                "salt/orch/push_to_live.sls": shipped.read_text(),
                 "pillar/top.sls": "'{{ saltenv }}': {'*': [app]}",
                 "pillar/app.sls": "release: none",
             }
@@ -80,8 +78,3 @@ class Fleet:
         module = "def says(): return [__pillar__['release'], __pillar__['label']]"
         files = {f"salt/_modules/{name}.py": module, "pillar/app.sls": {"release": name}}
         return self.push(files, branch)
-
-    def roll_out(self, settings="{}"):
-        """Start the orchestration, which needs no runner."""
-        arguments = "state.orchestrate", "orch.push_to_live", f"pillar={settings}"
-        return self.master.command("salt_run", *arguments)

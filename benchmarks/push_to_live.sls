@@ -1,26 +1,6 @@
-{#- Ends when every targeted minion runs what was just pushed, and fails by naming those that do not.
-    Put it in your state tree under orch/, and run:
-
-    salt-run state.orchestrate orch.push_to_live \
-        pillar="{target: 'web*', batch: 50, timeout: 120, commit: $(git rev-parse HEAD)}"
+{#- The baseline of benchmarks/fleet.py: a rollout as an orchestration, with Salt's own runners.
 
     It takes the pillar keys target (compound, '*' by default), saltenv, batch, timeout and commit.
-    The master's own pillar can supply them too, so keep them out of any pillar that matches '*'.
-
-    Unlike the runner saltutil.rollout:
-
-    * It syncs the master with Salt's own sync, which tries nothing first and deletes modules that
-      were put there by hand. And it does not check which modules a minion has received.
-    * Each batch waits for its slowest minion, and it always goes on to the end.
-    * The minions must have saltutil-wait already. A push that moves minions to another
-      environment may need a second run.
-    * It fetches only one branch of an __env__ git_pillar remote, and tries a failed fetch again
-      until the timeout.
-    * It notices a failed gitfs fetch only through "commit", which it asks gitfs for as a saltenv.
-      That always fails where gitfs serves no hashes: with 3008's gitcli provider, without sha in
-      gitfs_ref_types, or behind a saltenv whitelist or disable_saltenv_mapping. It always passes
-      if any remote has a fallback or all_saltenvs, and for a commit that was fetched earlier on
-      another branch.
 #}
 {%- set target = pillar.get("target", "*") %}
 {%- set saltenv = pillar.get("saltenv") %}
