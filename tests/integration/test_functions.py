@@ -218,20 +218,14 @@ def test_the_manuals_details(doomed, master, minion):
     assert details == {**shown, "seconds": details["seconds"]}
 
 
-@pytest.mark.one_line(3007)
-def test_the_manuals_way_to_rotate_a_secret(master, minion):
-    master.write("app.sls", example("secret-pillar"), tree="pillar")
-    assert minion.call("saltutil.refresh_pillar", expect="I@db:password_version:7") is True
-    assert minion.call("match.pillar", "db:password:the-new-secret")
-
-
 @pytest.mark.one_line(3008)
 def test_the_manuals_way_to_catch_up(master, own):
     minion = own.minion(master)
     minion.kill()
-    master.write("catch_up.sls", example("catch-up"))
+    master.write("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
+    master.write("app.sls", "value: in-{{ grains['rack'] }}", tree="pillar")
     master.deploy("_modules/missed.py", "def v(): return 'arrived'")
     minion.configure(**yaml.safe_load(example("catch-up-config")))
     minion.start()
-    until((minion.extmods / "modules/missed.py").exists)
+    until(lambda: minion.call("probe.pillar", "value") == "in-r7")
     assert minion.call("missed.v") == "arrived"

@@ -512,6 +512,10 @@ def test_a_push_goes_live_from_git_and_a_new_branch_is_served(fleet):
     rollout(fleet.master, "*", "saltenv=feature", f"commit={commit[:8]}").value()
     assert minion.call("feature.says") == ["one", "tower-one"]
 
+    fleet.push({"pillar/app.sls": example("secret-pillar")})
+    rollout(fleet.master, "*", "expect=I@db:password_version:7").value()
+    assert minion.call("match.pillar", "db:password:the-new-secret")
+
 
 @needs_git
 @pytest.mark.one_line(3008)
