@@ -36,9 +36,10 @@ def pytest_configure(config):
 
 
 def runs_elsewhere(item):
-    if SALT_LINE == 3008 and item.get_closest_marker("main"):
-        return True  # tox's "full" environment runs it on this line.
     marker = item.get_closest_marker("one_line")
+    # tox's "full" environment runs the main tests on 3008, and one line is enough for some.
+    if item.get_closest_marker("main") and (SALT_LINE == 3008 or marker):
+        return True
     return marker is not None and marker.args != (SALT_LINE,)
 
 

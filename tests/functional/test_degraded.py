@@ -31,6 +31,7 @@ def check(functions, advice):
     assert functions["saltutil.sync_modules"]("base") == ["modules.fix"]
 
 
+@pytest.mark.one_line(3007)
 @pytest.mark.parametrize("name", HELPERS)
 def test_a_missing_sibling(functions, code, name):
     (code / name).unlink()

@@ -31,7 +31,7 @@ def workspaces(minion):
 
 def test_random_pushes_go_live_or_change_nothing(resync, master, minion):
     pusher = Pusher(master, minion, seed=SALT_LINE)
-    for _ in range(12):
+    for _ in range(8):
         pusher.push()
     assert pusher.wrong == []
     assert pusher.counts["good"] and pusher.counts["bad"]

@@ -56,6 +56,7 @@ def test_our_verdict_is_what_the_minion_then_loads(lab, master, own, tmp_path):
     assert details["not_loaded"]["returners.is_utils"].startswith("raises NameError")
 
 
+@pytest.mark.one_line(3006)
 def test_old_broken_files_and_odd_helpers_stop_no_push(master, own):
     for path, code in RELICS.items():
         master.write(path, code)
@@ -177,6 +178,7 @@ def test_the_modules_of_resources_are_tried(resync, master, minion):
     assert "not_loaded" not in details
 
 
+@pytest.mark.one_line(3007)
 def test_a_rollout_takes_an_untidy_tree_and_refuses_a_typo_that_minions_have(lab, own):
     master = own.master(relay=False)
     for path, code in {**RELICS, "_utils/once.py": ONCE, "_modules/app.py": "import once"}.items():

@@ -211,6 +211,7 @@ def flaky(countdown):
     return f"(lambda p: not p.exists() or p.write_text(p.read_text()[1:]))({path})"
 
 
+@pytest.mark.one_line(3006)
 def test_the_old_files_come_back_if_the_daemon_keeps_its_data(resync, master, minion, tmp_path):
     answers = tmp_path / "answers"
     flaky_grain = tmp_path / "grain"

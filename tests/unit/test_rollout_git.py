@@ -14,7 +14,7 @@ from tests.lab import SALT_RELEASE
 from tests.lab.daemons import write
 from tests.lab.routes import commit, needs_git, run
 
-pytestmark = needs_git
+pytestmark = [needs_git, pytest.mark.one_line(3008)]
 
 PROVIDERS = ["gitpython", "pygit2"]
 if hasattr(salt.utils.gitfs, "GitCLI"):

@@ -15,7 +15,9 @@ from _runners import _rollout_master
 from _runners._rollout_arguments import parse
 from _runners._rollout_master import Master, Refusal
 from tests.lab import own_files
-from tests.lab.daemons import write
+from tests.lab.daemons import UNUSED_GRAINS, write
+
+pytestmark = pytest.mark.one_line(3006)
 
 FUNCTIONS = [f"saltutil.sync_{form}" for form in ("modules", "pillar", "utils", "wrapper")]
 EXT_PILLAR = "def ext_pillar(minion_id, pillar): return {}"
@@ -33,6 +35,7 @@ class Site:
             utils_dirs=[str(self.extmods / "utils")],
             file_roots={"base": [str(root / "base")]},
             enable_fqdns_grains=False,
+            disable_grains=UNUSED_GRAINS,
         )
         (root / "pki/minions").mkdir(parents=True)
 
