@@ -213,7 +213,6 @@ RUNNER = Capability(
         # It finds its job's tag, user and events among the globals of Salt's saltutil runner.
         "salt.client.mixins:SyncClientMixin.low": "__tag__ __user__ __jid_event__ __globals__",
         "salt.utils.event:NamespacedEvent.fire_event": "event fire_event print_func",
-        "salt.minion:Minion._prepare_return_pub": "cmd",
         # It reads jobs off the master's bus, and guesses whom a target matches.
         "salt.client:LocalClient.pub": "jid minions",
         "salt.minion:SyndicManager._forward_events": "pretag syndic",
@@ -228,6 +227,8 @@ RUNNER = Capability(
         "salt.loader:pillars": ".ext_pillar",
         "salt.pillar:PillarCache.clear_pillar": "cache",
     },
+    # It tells a minion's own return from one of salt-ssh by this key.
+    _since(3008, 7, {"salt.minion:Minion._prepare_return_pub": "cmd"}),
 )
 GIT = Capability(
     "the rollout fails on a master that uses gitfs or git_pillar",
