@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from tests.lab import SALT_LINE, until
+from tests.lab.daemons import write
 from tests.lab.manual import example
 from tests.lab.states import only
 
@@ -225,7 +226,7 @@ def test_the_manuals_way_to_catch_up(master, own):
     master.write("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
     master.write("app.sls", "value: in-{{ grains['rack'] }}", tree="pillar")
     master.deploy("_modules/missed.py", "def v(): return 'arrived'")
-    minion.configure(**yaml.safe_load(example("catch-up-config")))
+    write(minion.conf / "minion.d/catch_up.conf", example("catch-up-config"))
     minion.start()
     until(lambda: minion.call("probe.pillar", "value") == "in-r7")
     assert minion.call("missed.v") == "arrived"

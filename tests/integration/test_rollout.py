@@ -721,6 +721,7 @@ def test_a_site_on_an_earlier_release_is_upgraded_in_one_run(release):
         result = rollout(master, "*").value()
         assert result["live"][minion.id]["pillar"] == ["key"]
         assert result["warning"] is None
+        minion.call("saltutil.refresh_pillar", wait=True)
         assert minion.call("saltutil.hook_status")["hook"]["release"] == "2.1.1"
 
 
