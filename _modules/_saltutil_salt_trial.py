@@ -178,6 +178,8 @@ class _Bench:
 
     def _load(self, loader: LazyLoader, name: str) -> Trial:
         self._raised.clear()
+        # Another module's lookup may have tried it. Older releases then overlook its __virtual__.
+        loader.missing_modules.pop(name, None)
         known = set(loader.loaded_modules)
         cause: object
         try:

@@ -69,7 +69,9 @@ def refresh_grains(
             - onchanges:
               - file: /etc/salt/grains
     """
-    stock = {"refresh_pillar": refresh_pillar, "clean_pillar_cache": clean_pillar_cache}
+    stock = {"refresh_pillar": refresh_pillar}
+    if clean_pillar_cache:  # The first releases of 3006 reject that argument.
+        stock["clean_pillar_cache"] = clean_pillar_cache
     return _refresh(name, "grains", ("grains", "pillar"), stock, timeout, notify_master, expect)
 
 

@@ -50,7 +50,8 @@ def test_our_verdict_is_what_the_minion_then_loads(lab, master, own, tmp_path):
     )
     names = [f"{form}.is_{name}" for form in FORMS for name in SHAPES]
     passed = [name for name in names if name not in details["not_loaded"]]
-    assert passed == minion.call("loads.really", names)
+    disputed = set(passed) ^ set(minion.call("loads.really", names))
+    assert {name: details["not_loaded"].get(name) for name in disputed} == {}
     assert {"returners.is_linked", "states.is_util"} <= set(passed)
     assert details["not_loaded"]["modules.is_elsewhere"] == "its __virtual__ declines"
     assert details["not_loaded"]["returners.is_utils"].startswith("raises NameError")
