@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.lab import Lab, own_files
+from tests.lab import SALT_RELEASE, Lab, own_files
 from tests.lab.fleet import rollout, runner_files
 from tests.lab.routes import Route, needs_git
 
@@ -28,7 +28,12 @@ def test_gitfs_serves_the_code_and_nothing_else():
         ours = {f"{path.parent.name}/{path.name}" for path in [*own_files(), *runner_files()]}
         assert set(minion.call("cp.list_master")) == {*ours, "_modules/probe.py"}
         master.command("salt_run", "saltutil.sync_runners").value()
-        assert list(rollout(master, "*").value()["live"]) == [minion.id]
+        result = rollout(master, "*").result().value
+        if SALT_RELEASE >= (3006, 3):
+            assert list(result["live"]) == [minion.id]
+        else:
+            assert "does not fit this Salt" in result["error"]
+            minion.call("saltutil.sync_modules")
         works(master, minion)
 
 
