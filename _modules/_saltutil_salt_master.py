@@ -111,12 +111,11 @@ def compile_views(opts: Opts, grains: Grains, views: list[View], clean_cache: bo
 
 def as_secret(opts: Opts, pillar: Pillar) -> Pillar:
     """Have 3008 guard a pillar that came from a child process, as it guards one from the master."""
-    if (3008, 0) <= RELEASE < (3008, 7):  # There it prints as asterisks.
+    if (3008, 0) <= RELEASE < (3008, 7):
+        # There it prints as asterisks.
         pillar = importlib.import_module("salt.utils.secret").hide(pillar)
-    elif opts.get("pillar_mask_output") and RELEASE >= (
-        3008,
-        7,
-    ):  # There it is kept out of the log.
+    elif opts.get("pillar_mask_output") and RELEASE >= (3008, 7):
+        # There it is kept out of the log.
         importlib.import_module("salt._logging.filters.pillar").register(pillar)
     return pillar
 
