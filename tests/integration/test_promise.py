@@ -237,6 +237,8 @@ def test_no_pillar_value_reaches_a_bus_a_log_or_the_disk(own):
         master.write("app.sls", f"password: {SECRET}-3\nb: {{{{ nope }}}}", tree="pillar")
         error = minion.fail("saltutil.refresh_pillar", **kwargs)
         until(lambda: b"refresh/failed" in master_bus)
+        # The master may store a return before it puts that on its bus.
+        until(lambda: SECRET.encode() in master_bus, "the job's return")
     assert details["changed"]["pillar"] == ["password"]
     assert "Rendering SLS 'app' failed, render error" in error
     assert b"saltutil_wait/done" in minion_bus
