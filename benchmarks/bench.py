@@ -269,15 +269,16 @@ def highstate(sides, rounds):
 
     def cost(master, minion):
         before = [processor_seconds(each) for each in (master, minion)]
-        for _ in range(5):
-            minion.call("state.highstate")
-        time.sleep(0.5)  # for the last return to be stored
+        minion.call("state.highstate")
+        time.sleep(0.2)  # for the job's process to end, and the master to publish its return
         after = [processor_seconds(each) for each in (master, minion)]
-        return [(late - early) / 5 for early, late in zip(before, after, strict=True)]
+        return [late - early for early, late in zip(before, after, strict=True)]
 
-    samples = [[cost(*pair) for pair in pairs] for _ in range(rounds)]
+    # The machine's speed drifts, so the sides take turns at every run. The kernel counts in
+    # steps of 10 ms, which a mean evens out and a median does not.
+    samples = [[cost(*pair) for pair in pairs] for _ in range(5 * rounds)]
     for index, (name, target) in enumerate((("master", "ratio <= 1.10"), ("minion", ""))):
-        stock, ours = (statistics.median(each[side][index] for each in samples) for side in (0, 1))
+        stock, ours = (statistics.mean(each[side][index] for each in samples) for side in (0, 1))
         work = f"plain highstate, processor of the {name}"
         row(work, f"{stock:.3f} s", f"{ours:.3f} s", target, f"ratio {ours / stock:.2f}")
     for daemon in itertools.chain(*pairs):
