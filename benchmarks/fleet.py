@@ -18,7 +18,7 @@ import uuid
 import psutil
 import salt.version
 
-from _runners._rollout_run import Report, line
+from _runners._rollout_report import Report, line
 from tests.lab import REPO, Lab
 from tests.lab.fleet import Fleet, rollout
 from tests.lab.simulation import PING, TWO_ENVIRONMENTS, Answer, SimulatedBus, details, simulate
