@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     __salt__: NamedLoaderContext
     __context__: NamedLoaderContext
 
-__version__ = "2.1.1"
+__version__ = "3.0.0"
 
 _log = logging.getLogger(__name__)
 
