@@ -83,22 +83,34 @@ class Side:
         self.minion.call("saltutil.refresh_modules", **{"async": False})
         self.minion.call("saltutil.refresh_pillar", wait=True)
 
-    def timed(self, fun, kwargs):
+    def end_old_jobs(self):
+        """Kill the processes of the jobs that have returned.
+
+        On 3007 each lingers for a minute, and stalls the daemon for 10 ms of every second. The
+        benchmark would time the backlog that it has made itself.
+        """
+        for process in self.minion.daemon().children():
+            with contextlib.suppress(psutil.NoSuchProcess):  # it has ended by itself
+                process.kill()
+
+    def timed(self, fun, kwargs, backlog=False):
         """Return a job's seconds, master requests and grains reads, once its refresh is over."""
         before, reads = self.master.requests(), self.reads.stat().st_size
         result = self.minion.begin(fun, **kwargs).result()
         assert result.ok, result.value
         if kwargs.get("refresh", True):
             until(lambda: self.master.compiles() > before["_pillar"])
+        if SALT_LINE == 3007 and not backlog:
+            self.end_old_jobs()
         time.sleep(0.3)
         used = self.master.requests() - before
         return result.seconds, used.total(), self.reads.stat().st_size - reads, used["_pillar"]
 
 
-def compare(sides, rounds, work, target, fun, ours_only=(), **kwargs):
+def compare(sides, rounds, work, target, fun, ours_only=(), backlog=False, **kwargs):
     arguments = kwargs, {**kwargs, **dict(ours_only)}
     samples = [
-        [side.timed(fun, each) for side, each in zip(sides, arguments, strict=True)]
+        [side.timed(fun, each, backlog) for side, each in zip(sides, arguments, strict=True)]
         for _ in range(rounds)
     ]
     stock, ours = (
@@ -117,7 +129,10 @@ def speed(sides, rounds):
     compare(sides, rounds, "  saltenv=base refresh=False", "", sync, saltenv="base", refresh=False)
     compare(sides, rounds, "  ours with wait=True, stock without", "", sync, {"wait": True})
     refresh = "saltutil.refresh_pillar"
-    compare(sides, 2 * rounds, "refresh_pillar wait=True", "ratio <= 1.10", refresh, wait=True)
+    # One call varies by more than the two sides differ, so this takes many rounds.
+    compare(sides, 9 * rounds, "refresh_pillar wait=True", "ratio <= 1.10", refresh, wait=True)
+    if SALT_LINE == 3007:
+        compare(sides, 9 * rounds, "  with a backlog of jobs", "", refresh, backlog=True, wait=True)
     loads = [[side.minion.call("load_time.measure") for side in sides] for _ in range(rounds)]
     stock, ours = (statistics.median(side) * 1000 for side in zip(*loads, strict=True))
     row("load saltutil for find_job", f"{stock:.1f} ms", f"{ours:.1f} ms", "<= stock + 10 ms")
