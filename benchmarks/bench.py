@@ -8,12 +8,14 @@ import argparse
 import concurrent.futures
 import contextlib
 import itertools
+import math
 import os
 import platform
 import statistics
 import time
 
 import psutil
+import salt.config
 import salt.version
 
 from tests.lab import SALT_LINE, Lab, own_files, until
@@ -54,6 +56,17 @@ def row(work, stock, ours, target, note=""):
     print(f"| {work:<44} | {stock:>19} | {ours:>19} | {target:<22} | {note}", flush=True)
 
 
+def end_old_jobs(minion):
+    """Kill the processes of the jobs that have returned.
+
+    On 3007 each lingers for a minute, and stalls the daemon for 10 ms of every second. The
+    benchmark would time the backlog that it has made itself.
+    """
+    for process in minion.daemon().children():
+        with contextlib.suppress(psutil.NoSuchProcess):  # it has ended by itself
+            process.kill()
+
+
 class Side:
     def __init__(self, lab, ours):
         self.master = lab.master(relay=False, worker_threads=8)
@@ -83,16 +96,6 @@ class Side:
         self.minion.call("saltutil.refresh_modules", **{"async": False})
         self.minion.call("saltutil.refresh_pillar", wait=True)
 
-    def end_old_jobs(self):
-        """Kill the processes of the jobs that have returned.
-
-        On 3007 each lingers for a minute, and stalls the daemon for 10 ms of every second. The
-        benchmark would time the backlog that it has made itself.
-        """
-        for process in self.minion.daemon().children():
-            with contextlib.suppress(psutil.NoSuchProcess):  # it has ended by itself
-                process.kill()
-
     def timed(self, fun, kwargs, backlog=False):
         """Return a job's seconds, master requests and grains reads, once its refresh is over."""
         before, reads = self.master.requests(), self.reads.stat().st_size
@@ -101,7 +104,7 @@ class Side:
         if kwargs.get("refresh", True):
             until(lambda: self.master.compiles() > before["_pillar"])
         if SALT_LINE == 3007 and not backlog:
-            self.end_old_jobs()
+            end_old_jobs(self.minion)
         time.sleep(0.3)
         used = self.master.requests() - before
         return result.seconds, used.total(), self.reads.stat().st_size - reads, used["_pillar"]
@@ -270,34 +273,56 @@ def large_files(sides, _):
 def highstate(sides, rounds):
     """Time a plain highstate on a tree with no custom module but ours, as most fleets have."""
     lab = sides[0].master.lab
-    pairs = []
-    for ours in (False, True):
-        master = lab.master(relay=False)
-        master.write("top.sls", {"base": {"*": ["site"]}})
-        master.write("site.sls", {"nothing": {"test.nop": []}})
-        if ours:
-            master.serve(own_files())
-        minion = lab.minion(master.start()).start()
-        for _ in range(2):
-            minion.call("state.highstate")
-        pairs.append((master, minion))
+    workers = salt.config.DEFAULT_MASTER_OPTS["worker_threads"]
 
     def cost(master, minion):
         before = [processor_seconds(each) for each in (master, minion)]
         minion.call("state.highstate")
         time.sleep(0.2)  # for the job's process to end, and the master to publish its return
         after = [processor_seconds(each) for each in (master, minion)]
+        if SALT_LINE == 3007:
+            end_old_jobs(minion)
+            until(lambda: not minion.daemon().children(), "the daemon to reap its jobs")
         return [late - early for early, late in zip(before, after, strict=True)]
 
-    # The machine's speed drifts, so the sides take turns at every run. The kernel counts in
-    # steps of 10 ms, which a mean evens out and a median does not.
-    samples = [[cost(*pair) for pair in pairs] for _ in range(5 * rounds)]
+    pairs = {}
+    for side in ("stock", "ours"):
+        master = lab.master(relay=False, worker_threads=workers)
+        master.write("top.sls", {"base": {"*": ["site"]}})
+        master.write("site.sls", {"nothing": {"test.nop": []}})
+        if side == "ours":
+            master.serve(own_files())
+        pairs[side] = master, lab.minion(master.start()).start()
+        # A worker's first compile costs more than its later ones.
+        for _ in range(2 * workers):
+            cost(*pairs[side])
+
+    # One highstate varies by a fifth, which is more than the sides differ, so this takes many
+    # rounds. The machine's speed drifts, so the sides take turns, and also at going first.
+    samples = {side: [] for side in pairs}
+    order = list(pairs)
+    for _ in range(30 * rounds):
+        order.reverse()
+        for side in order:
+            samples[side].append(cost(*pairs[side]))
     for index, (name, target) in enumerate((("master", "ratio <= 1.10"), ("minion", ""))):
-        stock, ours = (statistics.mean(each[side][index] for each in samples) for side in (0, 1))
-        work = f"plain highstate, processor of the {name}"
-        row(work, f"{stock:.3f} s", f"{ours:.3f} s", target, f"ratio {ours / stock:.2f}")
-    for daemon in itertools.chain(*pairs):
+        stock = [each[index] for each in samples["stock"]]
+        ours = [each[index] for each in samples["ours"]]
+        cells = (f"{statistics.mean(side):.3f} s" for side in (stock, ours))
+        row(f"plain highstate, processor of the {name}", *cells, target, mean_ratio(ours, stock))
+    for daemon in itertools.chain(*pairs.values()):
         daemon.kill()
+
+
+def mean_ratio(ours, stock):
+    """Give the ratio of the means of paired samples, and its standard error.
+
+    The kernel counts in steps of 10 ms, which a mean evens out and a median does not.
+    """
+    ratio = statistics.mean(ours) / statistics.mean(stock)
+    residuals = [one - ratio * other for one, other in zip(ours, stock, strict=True)]
+    error = statistics.stdev(residuals) / math.sqrt(len(stock)) / statistics.mean(stock)
+    return f"ratio {ratio:.3f}, standard error {error:.3f}"
 
 
 def processor_seconds(daemon):
