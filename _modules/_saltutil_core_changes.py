@@ -1,12 +1,21 @@
-"""Tell what has changed in pillar and grains, by names and digests, and never by a value."""
+"""Tell what has changed, by names and digests, and never by a value.
+
+Snapshots show it within one call. Notes show it from one call to the next.
+"""
 
 from __future__ import annotations
 
 import hashlib
+import json
+import logging
+import os
+import uuid
 from collections.abc import Container, Iterator, Mapping
 
-from ._saltutil_core_child import plain
-from ._saltutil_core_protocol import Changes, Snapshot
+from ._saltutil_core_protocol import Changes, Opts, Snapshot
+from ._saltutil_core_timebox import plain
+
+log = logging.getLogger(__name__)
 
 # These describe the process that reads them, not the machine.
 PROCESS_GRAINS = ("pid", "pythonpath")
@@ -15,6 +24,8 @@ PROCESS_GRAINS = ("pid", "pythonpath")
 _MAX_KEYS = 500
 _MAX_KEY_LENGTH = 100
 _SCHEDULE_FIELD = "schedule\0"
+
+Note = dict[str, list[str]]
 
 
 def snapshot(opts: Mapping[str, object], key: bytes = b"") -> Snapshot:
@@ -131,3 +142,38 @@ def _canonical(value: object) -> str:
     if isinstance(value, (list, tuple)):
         return "[" + ",".join(map(_canonical, value)) + "]"
     return ascii(plain(value))
+
+
+# Notes: small files in the cache folder, in which one call tells a later one what it has seen. A
+# note holds names only, and may be lost at any time. It can spare a call work or a refusal, but it
+# is never the reason for one.
+
+
+def read_note(opts: Opts, topic: str) -> Note:
+    """Return what was noted, or nothing if the note is missing, damaged or of another shape."""
+    try:
+        with open(_note_path(opts, topic), encoding="utf-8") as file:
+            note = json.load(file)
+        return {key: [*map(str, names)] for key, names in note.items()}
+    except (OSError, ValueError, TypeError, AttributeError) as exc:
+        log.debug("Doing without the note on %s: %s", topic, exc)
+        return {}
+
+
+def write_note(opts: Opts, topic: str, note: Note) -> None:
+    if note == read_note(opts, topic):
+        return
+    path = _note_path(opts, topic)
+    temporary = f"{path}.{uuid.uuid4().hex}"
+    try:
+        with open(temporary, "w", encoding="utf-8") as file:
+            json.dump(note, file)
+        os.replace(temporary, path)
+    except OSError as exc:
+        log.warning("Could not write %s: %s", path, exc)
+
+
+def _note_path(opts: Opts, topic: str) -> str:
+    # Proxy minions can share one cache folder.
+    owner = hashlib.sha256(str(opts["id"]).encode()).hexdigest()[:10]
+    return os.path.join(opts["cachedir"], f"saltutil-wait-{topic}-{owner}.json")

@@ -14,7 +14,7 @@ import datetime
 import itertools
 import logging
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from salt.minion import Minion
@@ -25,15 +25,18 @@ from . import _saltutil_salt_minion as private
 from ._saltutil_core_changes import differs, schedule_fields
 from ._saltutil_core_faults import Failure, Fault, pillar_fault
 from ._saltutil_core_protocol import Grains, Outcome, Pillar
-from ._saltutil_daemon_queue import Queue, Run
 from ._saltutil_salt_grains import READ_AT, Reading, Settling, read_grains
 from ._saltutil_salt_loader import copy_opts, unmet_matches
-from ._saltutil_salt_minion import gen, record
-from ._saltutil_salt_resources import Resources, has_resources
+from ._saltutil_salt_minion import Resources, gen, has_resources, record
 
 log = logging.getLogger(__name__)
 
 _GUARD = "guard "
+
+# The seconds for which one refresh may hold up the next.
+PATIENCE = 5.0
+
+Waiter = Callable[[Outcome], None]
 
 
 class Policy(NamedTuple):
@@ -426,3 +429,85 @@ def _crashed(exc: Exception) -> Outcome:
 
 def _now() -> str:
     return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+
+
+# The order of the refreshes.
+
+
+class Run:
+    """One refresh, and those who wait for it."""
+
+    def __init__(self) -> None:
+        self.flags: set[str] = set()
+        self.waiters: list[Waiter] = []
+        self.superseded = False
+
+
+class Queue:
+    """Calls ``start(run)`` for each run; the owner answers with ``claim`` and ``finish``.
+
+    It does no I/O, and knows nothing of Salt.
+
+    1. A request is answered by a run that starts after it, never by one already in flight.
+    2. Requests that arrive during a run share the next one, with the union of their flags.
+    3. The next run waits for the current one, but no longer than ``PATIENCE``: a request to a
+       master that died holds on for minutes, and must not hold up the ones after it is back.
+    4. A run may store its pillar only if no later run has. Storing takes over the waiters of the
+       earlier runs, so a late answer can neither undo a success nor leave anyone waiting.
+    """
+
+    def __init__(
+        self, start: Callable[[Run], object], later: Callable[[float, Callable[[], None]], object]
+    ) -> None:
+        self._start = start
+        self._later = later
+        self._next = Run()
+        self._running: list[Run] = []
+        self._blocker: Run | None = None
+
+    @property
+    def waiting(self) -> int:
+        return sum(len(run.waiters) for run in (*self._running, self._next))
+
+    def submit(self, flags: Iterable[str], waiter: Waiter) -> None:
+        self._next.flags.update(flags)
+        self._next.waiters.append(waiter)
+        self._advance()
+
+    def claim(self, run: Run) -> bool:
+        """Tell whether *run* may store the pillar that it has just received."""
+        if run.superseded:
+            return False
+        while self._running[0] is not run:
+            earlier = self._running.pop(0)
+            earlier.superseded = True
+            run.waiters += earlier.waiters
+            earlier.waiters = []
+        return True
+
+    def finish(self, run: Run, outcome: Outcome) -> None:
+        if run.superseded:
+            return
+        self._running.remove(run)
+        waiters = run.waiters
+        run.waiters = []
+        for waiter in waiters:
+            waiter(outcome)
+        self._unblock(run)
+
+    def _unblock(self, run: Run) -> None:
+        if self._blocker is run:
+            self._blocker = None
+            self._advance()
+
+    def _advance(self) -> None:
+        if self._blocker is not None or not self._next.waiters:
+            return
+        run = self._next
+        self._next = Run()
+        # This run may end up answering the waiters of those that it overtakes.
+        run.flags.update(*(earlier.flags for earlier in self._running))
+        self._running.append(run)
+        self._blocker = run
+        self._later(PATIENCE, lambda: self._unblock(run))
+        self._start(run)

@@ -15,16 +15,16 @@ from salt.exceptions import CommandExecutionError, SaltException, SaltInvocation
 from . import _saltutil_core_expect as expect
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_contract as contract
-from ._saltutil_core_deadline import Deadline
 from ._saltutil_core_faults import Failure, Fault, keep_render_errors_out_of_logs
 from ._saltutil_core_protocol import EventData, Request
+from ._saltutil_core_timebox import Deadline
 from ._saltutil_job_link import open_link
 from ._saltutil_job_plan import CallPlan, joined
 from ._saltutil_job_update import Job
 from ._saltutil_job_waiting import WaitingCall
 from ._saltutil_salt_bus import fire
 from ._saltutil_salt_master import source_name
-from ._saltutil_salt_resources import has_resources
+from ._saltutil_salt_minion import has_resources
 from ._saltutil_sync_install import Overtaken
 
 if TYPE_CHECKING:

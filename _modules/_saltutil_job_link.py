@@ -19,9 +19,9 @@ from typing import cast
 from salt.exceptions import CommandExecutionError
 
 from . import _saltutil_core_protocol as protocol
-from ._saltutil_core_deadline import TICK, Deadline
 from ._saltutil_core_faults import Failure, Fault
 from ._saltutil_core_protocol import Done, Hello, Master, Opts, Request, Snapshot
+from ._saltutil_core_timebox import TICK, Deadline
 from ._saltutil_salt_bus import Event, NoDaemon, Sender, Subscription
 from ._saltutil_salt_loader import copy_opts
 from ._saltutil_salt_minion import digest_key, installed_hook

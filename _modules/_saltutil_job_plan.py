@@ -16,15 +16,14 @@ import salt.utils.extmods
 
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_contract as contract
-from ._saltutil_core_deadline import Deadline
 from ._saltutil_core_faults import Fault
 from ._saltutil_core_protocol import EventData, Request
+from ._saltutil_core_timebox import Deadline
 from ._saltutil_salt_loader import Overlay, copy_opts
 from ._saltutil_salt_master import BROKEN_PILLAR, Top, is_rereading, read_top, recheck_top_file
 from ._saltutil_salt_stack import TOP_ENVS_KEY, Caller
-from ._saltutil_sync_engine import StockSync, Sync
+from ._saltutil_sync_engine import StockSync, Sync, is_own
 from ._saltutil_sync_install import live_files
-from ._saltutil_sync_rules import is_own
 from ._saltutil_sync_source import sees_file_server
 
 if TYPE_CHECKING:

@@ -14,9 +14,9 @@ from salt.loader.lazy import LazyLoader
 
 from . import _saltutil_core_protocol as protocol
 from ._saltutil_core_changes import changed_keys, fingerprint, snapshot
-from ._saltutil_core_deadline import Deadline
 from ._saltutil_core_faults import Failure
 from ._saltutil_core_protocol import Changes, Done, Grains, Opts, Pillar, Request
+from ._saltutil_core_timebox import Deadline
 from ._saltutil_job_link import Link
 from ._saltutil_salt_code import Tree, renew_imports, restart_needed
 from ._saltutil_salt_grains import Reading, Settling, read_grains

@@ -25,8 +25,8 @@ import salt.utils.process
 from salt.exceptions import CommandExecutionError, SaltDeserializationError
 
 from . import _saltutil_core_protocol as protocol
-from ._saltutil_core_deadline import TICK, Deadline
 from ._saltutil_core_protocol import EventData, Opts
+from ._saltutil_core_timebox import TICK, Deadline
 
 if TYPE_CHECKING:
     import psutil

@@ -29,9 +29,15 @@ from salt.exceptions import SaltConfigurationError
 from salt.loader.lazy import LazyLoader
 
 from . import _saltutil_salt_contract as contract
-from ._saltutil_core_changes import changed_grains, changed_leaves, differs
+from ._saltutil_core_changes import (
+    Note,
+    changed_grains,
+    changed_leaves,
+    differs,
+    read_note,
+    write_note,
+)
 from ._saltutil_core_faults import Fault, describe, raised_at
-from ._saltutil_core_notes import Note, read_note, write_note
 from ._saltutil_core_protocol import Grains, Opts, Pillar
 from ._saltutil_salt_code import code_stamp
 from ._saltutil_salt_loader import WatchedData, copy_opts, watched, with_globals

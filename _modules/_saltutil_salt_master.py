@@ -21,9 +21,9 @@ from salt.exceptions import CommandExecutionError, SaltException, SaltRenderErro
 from salt.utils.asynchronous import SyncWrapper
 
 from ._saltutil_core_changes import PROCESS_GRAINS, differs
-from ._saltutil_core_deadline import with_com
 from ._saltutil_core_faults import Failure, pillar_fault
 from ._saltutil_core_protocol import Grains, Opts, Pillar
+from ._saltutil_core_timebox import with_com
 from ._saltutil_salt_contract import RELEASE
 from ._saltutil_salt_grains import Settling
 from ._saltutil_salt_loader import Overlay, copy_opts

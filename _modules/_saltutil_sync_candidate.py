@@ -26,13 +26,19 @@ import salt.version
 from salt.exceptions import CommandExecutionError, SaltException
 from salt.loader.lazy import LazyLoader
 
-from ._saltutil_core_changes import differs
-from ._saltutil_core_child import announce
-from ._saltutil_core_deadline import Timeout
+from ._saltutil_core_changes import differs, read_note, write_note
 from ._saltutil_core_faults import Failure, Fault, syntax_error
-from ._saltutil_core_notes import read_note, write_note
 from ._saltutil_core_protocol import Grains, Opts, Pillar
-from ._saltutil_salt_code import SUFFIXES, Tree, code_stamp
+from ._saltutil_core_timebox import Timeout, announce
+from ._saltutil_salt_code import (
+    NOT_FOR_MINIONS,
+    SUFFIXES,
+    Module,
+    Tree,
+    Trial,
+    code_stamp,
+    try_loading,
+)
 from ._saltutil_salt_grains import Reading, Settling, read_grains
 from ._saltutil_salt_loader import copy_opts, unmet_matches
 from ._saltutil_salt_master import (
@@ -46,9 +52,8 @@ from ._saltutil_salt_master import (
     source_name,
 )
 from ._saltutil_salt_stack import View
-from ._saltutil_salt_trial import NOT_FOR_MINIONS, Module, Trial, try_loading
+from ._saltutil_sync_engine import loaded_as, loaders_folder, module_name
 from ._saltutil_sync_install import live_files
-from ._saltutil_sync_rules import loaded_as, loaders_folder, module_name
 
 log = logging.getLogger(__name__)
 

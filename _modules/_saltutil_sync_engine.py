@@ -6,29 +6,32 @@ hash request. No live file changes before ``install``, and none is deleted after
 
 from __future__ import annotations
 
+import fnmatch
 import logging
 import os
 import pathlib
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import salt.utils.extmods
 from salt.exceptions import SaltException
 
 from . import _saltutil_sync_install as files
-from . import _saltutil_sync_rules as decide
-from ._saltutil_core_deadline import Deadline
 from ._saltutil_core_faults import syntax_error
 from ._saltutil_core_protocol import Opts
-from ._saltutil_salt_code import SUFFIXES
+from ._saltutil_core_timebox import Deadline
+from ._saltutil_salt_code import NOT_FOR_MINIONS, SUFFIXES
 from ._saltutil_salt_contract import RELEASE
 from ._saltutil_salt_grains import drop_grains_cache
 from ._saltutil_salt_loader import Overlay, with_globals
 from ._saltutil_salt_master import download_error, source_name
-from ._saltutil_salt_trial import NOT_FOR_MINIONS
-from ._saltutil_sync_install import Overtaken, Workspace
+from ._saltutil_sync_install import Overtaken, Workspace, source_of
 from ._saltutil_sync_source import Copy, Source
 
 log = logging.getLogger(__name__)
+
+_OWN_FILES = ("_modules/saltutil.py", "_modules/_saltutil_*.py", "_states/saltutil_refresh.py")
 
 
 class Sync:
@@ -70,7 +73,7 @@ class Sync:
     @property
     def uninstalls(self) -> bool:
         """Tell whether ``install`` would remove files of saltutil-wait itself."""
-        return any(decide.is_own(f"_{path}") for path in self.removals)
+        return any(is_own(f"_{path}") for path in self.removals)
 
     def pushed(self, held: Collection[str], own_form: str) -> list[str]:
         """Name the modules that a push adds or changes, on a machine that *held* these paths.
@@ -78,7 +81,7 @@ class Sync:
         A first sync has nothing to lose, and its files are no push: they may be years old.
         """
         arriving = self._arriving()
-        if decide.has_had_a_whole_sync(held, own_form):
+        if has_had_a_whole_sync(held, own_form):
             return arriving
         held_forms = set(map(files.form_of, held))
         pushed = [name for name in arriving if name.partition(".")[0] in held_forms]
@@ -102,18 +105,18 @@ class Sync:
     ) -> tuple[list[str], bool]:
         """Plan one module type, in place of ``salt.utils.extmods.sync``. No file is touched."""
         self.forms.append(form)
-        self.saltenvs.update(decide.environments(saltenv))
+        self.saltenvs.update(environments(saltenv))
         earlier = len(self.synced)
         if self._stopped:
             return [], False
         try:
             self.workspace.begin(form)
-            rules = decide.read_rules(opts, form, extmod_whitelist, extmod_blacklist)
-            self._plan(rules, decide.environments(saltenv))
+            rules = read_rules(opts, form, extmod_whitelist, extmod_blacklist)
+            self._plan(rules, environments(saltenv))
         except (SaltException, OSError) as exc:
             self._fail(form, exc)
             # One bad rule or folder spoils one module type. A dead master would stall them all.
-            local = isinstance(exc, decide.BadRule) or getattr(exc, "filename", None)
+            local = isinstance(exc, BadRule) or getattr(exc, "filename", None)
             self._stopped = not local
         return self.synced[earlier:], False
 
@@ -140,7 +143,7 @@ class Sync:
     def back_up(self) -> None:
         """Copy the files that ``install`` would change or delete, so that ``undo`` can follow."""
         for path in set(map(self.workspace.spelling, [*self.writes, *self.removals])):
-            if os.path.isfile(self._live(path)) and decide.source_of(path) == path:
+            if os.path.isfile(self._live(path)) and source_of(path) == path:
                 self._backups[path] = self.workspace.stage(files.form_of(path), self._live(path))
 
     def undo(self) -> bool:
@@ -154,7 +157,7 @@ class Sync:
         identity = self.workspace.identity
         added = set(map(identity, self.writes)) - set(map(identity, self._backups))
         present = [f"{form}/{n}" for form in self.forms for n in files.listing(self._live(form))]
-        with_bytecode = [path for path in present if identity(decide.source_of(path)) in added]
+        with_bytecode = [path for path in present if identity(source_of(path)) in added]
         try:
             failures = self.workspace.install(self.forms, changed, with_bytecode)
         except Overtaken:
@@ -174,7 +177,7 @@ class Sync:
         if "grains" in self.forms:
             drop_grains_cache(self._opts)
 
-    def _plan(self, rules: decide.Rules, saltenvs: list[str]) -> None:
+    def _plan(self, rules: Rules, saltenvs: list[str]) -> None:
         form = rules.form
         wanted: dict[str, Copy] = {}
         changes: list[str] = []
@@ -202,17 +205,17 @@ class Sync:
         for name in sorted(set(changes) - failed):
             if not self._stage(form, name, wanted[name]):
                 failed.add(name)
-        self.synced += [f"{form}.{decide.module_name(n)}" for n in changes if n not in failed]
+        self.synced += [f"{form}.{module_name(n)}" for n in changes if n not in failed]
         if self._opts["clean_dynamic_modules"] is True:
             present = list(files.listing(self._live(form)))
-            stale = decide.deletable(rules, present, wanted, self.source.serves_anywhere)
+            stale = deletable(rules, present, wanted, self.source.serves_anywhere)
             self.surplus += [f"{form}/{name}" for name in stale]
 
-    def _selected(self, rules: decide.Rules, saltenvs: list[str]) -> list[tuple[str, list[str]]]:
+    def _selected(self, rules: Rules, saltenvs: list[str]) -> list[tuple[str, list[str]]]:
         """List each environment's files, but for those that cannot stand beside another."""
         served = [(env, list(filter(rules.selects, self._served(env)))) for env in saltenvs]
         everything = [path for _, paths in served for path in paths]
-        losers = decide.twins(everything, self.workspace.identity)
+        losers = twins(everything, self.workspace.identity)
         for path, winner in losers.items():
             log.warning("Leaving out %s: on this file system, %s has its place", path, winner)
         return [(env, [path for path in paths if path not in losers]) for env, paths in served]
@@ -259,11 +262,11 @@ class Sync:
 
     def _syntax_error(self, form: str, name: str, staged: str) -> str | None:
         path = f"_{form}/{name}"
-        module = decide.loaded_as(decide.loaders_folder(f"{form}/{name}")[1])
+        module = loaded_as(loaders_folder(f"{form}/{name}")[1])
         disabled = self._opts.get(f"disable_{form}") or ()
         in_use = module is not None and module not in disabled and form not in NOT_FOR_MINIONS
         # A broken saltutil.py would leave the minion with no way to sync.
-        checked = decide.is_own(path) or (self._check_syntax and in_use)
+        checked = is_own(path) or (self._check_syntax and in_use)
         if not checked or not name.endswith(".py"):
             return None
         return syntax_error(path, staged)
@@ -290,13 +293,13 @@ class StockSync(Sync):
         extmod_blacklist: object = None,
     ) -> tuple[list[str], bool]:
         def may_remove(path: str) -> bool:
-            if decide.is_own(path) and self._stays(opts, form, path, extmod_blacklist):
+            if is_own(path) and self._stays(opts, form, path, extmod_blacklist):
                 return False
             self.removed += _module_names([path.removeprefix("_")])
             return True
 
         self.forms.append(form)
-        self.saltenvs.update(decide.environments(saltenv))
+        self.saltenvs.update(environments(saltenv))
         if form == "modules":
             extmod_whitelist = self._with_helpers(opts, saltenv, extmod_whitelist)
         sync = with_globals(salt.utils.extmods.sync, os=_guarded_os(opts, may_remove))
@@ -314,8 +317,8 @@ class StockSync(Sync):
 
     def _stays(self, opts: Opts, form: str, path: str, blacklist: object) -> bool:
         """Tell whether a file of ours is still in use, although this sync did not get it."""
-        rules = decide.read_rules(opts, form, None, blacklist)
-        if decide.module_name(path.partition("/")[2]) in rules.blacklist:
+        rules = read_rules(opts, form, None, blacklist)
+        if module_name(path.partition("/")[2]) in rules.blacklist:
             return False
         # The helpers stay for as long as saltutil.py does.
         anchor = "_modules/saltutil.py" if form == "modules" else path
@@ -323,13 +326,13 @@ class StockSync(Sync):
 
     def _with_helpers(self, opts: Opts, saltenv: object, whitelist: object) -> object:
         """Widen a whitelist that names saltutil, or an upgrade would leave its helpers behind."""
-        rules = decide.read_rules(opts, "modules", whitelist, {})
+        rules = read_rules(opts, "modules", whitelist, {})
         if rules.whitelist is None or "saltutil" not in rules.whitelist:
             return whitelist
         names = []
-        for environment in decide.environments(saltenv):
+        for environment in environments(saltenv):
             for path in filter(rules.selects, self.source.listing(environment)):
-                names.append(decide.module_name(path.removeprefix("_modules/")))
+                names.append(module_name(path.removeprefix("_modules/")))
         return {"modules": names}
 
 
@@ -352,7 +355,7 @@ def _warn_of_rivals(selected: list[tuple[str, list[str]]]) -> None:
 
 
 def os_that_spares_own_files(opts: Opts) -> Overlay:
-    return _guarded_os(opts, lambda path: not decide.is_own(path))
+    return _guarded_os(opts, lambda path: not is_own(path))
 
 
 def _guarded_os(opts: Opts, may_remove: Callable[[str], bool]) -> Overlay:
@@ -369,4 +372,150 @@ def _guarded_os(opts: Opts, may_remove: Callable[[str], bool]) -> Overlay:
 
 def _module_names(paths: list[str]) -> list[str]:
     """Turn ``modules/app.py`` into ``modules.app``. Bytecode and data files have no such name."""
-    return sorted({decide.module_name(path) for path in paths if path.endswith(SUFFIXES)})
+    return sorted({module_name(path) for path in paths if path.endswith(SUFFIXES)})
+
+
+# What a sync takes, and what it may delete. These decisions need no I/O.
+
+
+class BadRule(SaltException):  # type: ignore[misc]
+    """A whitelist or blacklist entry is not a list."""
+
+
+class Rules(NamedTuple):
+    """The whitelist and the blacklist of one module type."""
+
+    form: str
+    whitelist: Container[str] | None
+    blacklist: Container[str]
+
+    def selects(self, path: str) -> bool:
+        """Tell whether the sync takes a file, given its path on the file server."""
+        relative = path.removeprefix(f"_{self.form}/")
+        if relative == path or not path.endswith(SUFFIXES):
+            return False
+        name = module_name(relative)
+        if name in self.blacklist:
+            return False
+        if self.whitelist is None or name in self.whitelist:
+            return True
+        # Naming saltutil is enough: the names of its helpers change from release to release.
+        return self.form == "modules" and is_own(path) and "saltutil" in self.whitelist
+
+
+def read_rules(opts: Opts, form: str, whitelist: object, blacklist: object) -> Rules:
+    """Take each list from the call if it gives one, and else from the configuration."""
+    return Rules(
+        form,
+        _names(opts, form, "extmod_whitelist", whitelist),
+        _names(opts, form, "extmod_blacklist", blacklist) or (),
+    )
+
+
+def environments(saltenv: object) -> list[str]:
+    if saltenv is None:
+        return ["base"]
+    if isinstance(saltenv, Iterable) and not isinstance(saltenv, str):
+        names = [str(name) for name in saltenv]
+    else:
+        names = str(saltenv).split(",")
+    # A trailing comma gives an empty name, and so do some master_tops.
+    return [name for name in names if name] or names
+
+
+def deletable(
+    rules: Rules, present: Collection[str], wanted: Container[str], served: Callable[[str], bool]
+) -> list[str]:
+    """Choose, among the files that are *present*, those that may be deleted.
+
+    Our own files stay for as long as any environment serves them and no blacklist names them.
+    """
+    prefix = f"_{rules.form}/"
+
+    def spared(name: str) -> bool:
+        if not is_own(prefix + name) or module_name(name) in rules.blacklist:
+            return False
+        # A saltutil.py that is not updated needs its helpers, even those that its successor lacks.
+        not_updated = "saltutil.py" in present and "saltutil.py" not in wanted
+        if name != "saltutil.py" and not_updated and spared("saltutil.py"):
+            return True
+        return served(prefix + name)
+
+    sources = {source_of(name) for name in present}
+    kept = {name for name in sources if name in wanted or spared(name)}
+    return [name for name in present if source_of(name) not in kept]
+
+
+def twins(paths: Collection[str], identity: Callable[[str], str]) -> dict[str, str]:
+    """Of the files or folders whose names have one *identity*, the last wins.
+
+    Return, for each path that loses by that, the winner.
+    """
+
+    def steps(path: str) -> Iterator[tuple[str, str]]:
+        """Yield the place that each part of *path* takes, and the path up to there."""
+        parent = ""
+        for part in path.split("/"):
+            yield parent + identity(part), parent + part
+            parent += f"{part}/"
+
+    winners = dict(step for path in paths for step in steps(path))
+    losers: dict[str, str] = {}
+    for path in paths:
+        for place, spelling in steps(path):
+            if winners[place] != spelling:
+                losers.setdefault(path, winners[place])
+    return losers
+
+
+def has_had_a_whole_sync(held: Collection[str], own_form: str) -> bool:
+    """Tell that from the *held* paths.
+
+    Until then, a machine has at most the module type that brings saltutil-wait, which is
+    *own_form*, and the grains that some minions fetch as they start.
+    """
+    return any(path.partition("/")[0] not in (own_form, "grains") for path in held)
+
+
+def loaders_folder(path: str) -> tuple[str, str]:
+    """Split a synced path into the folder that one of Salt's loaders reads, and the rest."""
+    found = re.fullmatch(r"(resources/(?:[^/]+/)?(?:modules|states)|[^/]+)/(.*)", path, re.DOTALL)
+    assert found is not None
+    return found[1], found[2]
+
+
+def loaded_as(relative: str) -> str | None:
+    """Name the module that Salt's loader makes of a file. Helpers and package data are none."""
+    first, *rest = relative.split("/")
+    if first.startswith(("_", ".")) or not relative.endswith(SUFFIXES):
+        return None
+    if not rest and relative.endswith(".so"):
+        return first.partition(".")[0]
+    if not rest:
+        return module_name(first)
+    if len(rest) == 1 and module_name(rest[0]) == "__init__":
+        return first
+    return None
+
+
+def module_name(relative: str) -> str:
+    return os.path.splitext(relative)[0].replace("/", ".")
+
+
+def is_own(path: str) -> bool:
+    return any(fnmatch.fnmatchcase(path, pattern) for pattern in _OWN_FILES)
+
+
+def _names(opts: Opts, form: str, option: str, given: object) -> Container[str] | None:
+    rule = opts[option] if given is None else given
+    if isinstance(given, str):
+        return given.split(",")
+    if isinstance(rule, Mapping):
+        if option == "extmod_blacklist" and rule.get(form) is None:  # The key has no entries.
+            return None
+        if form in rule and not isinstance(rule[form], Iterable):
+            raise BadRule(f"{option}:{form} must be a list of module names")
+        return rule.get(form)
+    if rule:
+        log.error("Ignoring %s, which must be a string or a dictionary", option)
+    return None

@@ -29,9 +29,8 @@ from typing import TypeVar
 import salt.utils.files
 import salt.utils.hashutils
 
-from ._saltutil_core_deadline import Deadline
+from ._saltutil_core_timebox import Deadline
 from ._saltutil_salt_code import code_stamp
-from ._saltutil_sync_rules import source_of
 
 log = logging.getLogger(__name__)
 
@@ -297,6 +296,15 @@ def remove_empty_folders(folder: str) -> None:
                 os.rmdir(parent)
             except OSError as exc:
                 log.debug("Keeping %s: %s", parent, exc)
+
+
+def source_of(relative: str) -> str:
+    """Return the source that a bytecode file belongs to; any other file is its own."""
+    *parents, name = relative.split("/")
+    if parents[-1:] == ["__pycache__"] and ".pyc" in name:
+        stem = name.partition(".pyc")[0].partition(".cpython")[0]
+        return "/".join([*parents[:-1], f"{stem}.py"])
+    return relative
 
 
 def form_of(path: str) -> str:

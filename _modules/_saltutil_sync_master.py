@@ -19,15 +19,14 @@ from salt.exceptions import CommandExecutionError
 
 from . import _saltutil_core_expect as expect
 from . import _saltutil_salt_contract as contract
-from ._saltutil_core_deadline import Deadline
+from ._saltutil_core_changes import read_note, write_note
 from ._saltutil_core_faults import Failure, Fault
-from ._saltutil_core_notes import read_note, write_note
 from ._saltutil_core_protocol import Grains, Opts
+from ._saltutil_core_timebox import Deadline
 from ._saltutil_salt_code import Tree
 from ._saltutil_sync_candidate import Candidate, Question, Verdict
 from ._saltutil_sync_engine import Sync
-from ._saltutil_sync_install import Overtaken, live_files
-from ._saltutil_sync_rules import source_of
+from ._saltutil_sync_install import Overtaken, live_files, source_of
 from ._saltutil_sync_source import Source
 
 log = logging.getLogger(__name__)

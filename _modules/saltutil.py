@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     __salt__: NamedLoaderContext
     __context__: NamedLoaderContext
 
-__version__ = "3.0.0"
+__version__ = "3.0.1"
 
 _log = logging.getLogger(__name__)
 
@@ -67,11 +67,11 @@ _OWN_FILES = {
 }
 # They are named here because the master's file list may be too old to show them.
 _HELPERS = {
-    "core": "changes child deadline expect faults notes protocol",
-    "daemon": "connection hook queue",
-    "job": "call link plan report update waiting",
-    "salt": "bus code contract grains loader master minion resources stack trial",
-    "sync": "candidate engine install master rules source",
+    "core": "changes expect faults protocol timebox",
+    "daemon": "connection hook",
+    "job": "call link plan update waiting",
+    "salt": "bus code contract grains loader master minion stack",
+    "sync": "candidate engine install master source",
 }
 # The state engine's reloads, a highstate's sync, and the one for sync_mods.
 _HOUSEKEEPING = (

@@ -47,7 +47,7 @@ def test_gitfs_serves_the_code_and_nothing_else():
 def test_pip(name):
     with Lab() as lab:
         route = Route(name, lab)
-        assert route.installed.splitlines()[-1].split()[2:] == ["saltutil-wait-3.0.0"]
+        assert route.installed.splitlines()[-1].split()[2:] == ["saltutil-wait-3.0.1"]
         assert "Requires: \n" in route.pip("show", "saltutil-wait")
         master = route.started(route.master())
         minion = lab.minion(master).start()

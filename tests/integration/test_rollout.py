@@ -701,6 +701,7 @@ def test_the_masters_modules_get_a_minions_care():
     "release",
     [
         pytest.param("1.0.0", marks=pytest.mark.one_line(3007)),
+        pytest.param("3.0.0", marks=pytest.mark.one_line(3006)),
         pytest.param("2.1.1", marks=pytest.mark.one_line(3008)),
         pytest.param("2.0.0", marks=[pytest.mark.one_line(3006), needs_a_salt_that_2_0_fits]),
     ],
@@ -722,8 +723,9 @@ def test_a_site_on_an_earlier_release_is_upgraded_in_one_run(release):
         result = rollout(master, "*").value()
         assert result["live"][minion.id]["pillar"] == ["key"]
         assert result["warning"] is None
+        # The job that has upgraded the minion was of the old release, and so was its hook.
         minion.call("saltutil.refresh_pillar", wait=True)
-        assert minion.call("saltutil.hook_status")["hook"]["release"] == "3.0.0"
+        assert minion.call("saltutil.hook_status")["hook"]["release"] == "3.0.1"
 
 
 @pytest.mark.skipif(SALT_RELEASE < (3008, 7), reason="2.1.0 fits this Salt")

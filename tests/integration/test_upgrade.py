@@ -10,6 +10,7 @@ from tests.lab.routes import files_of, needs_a_salt_that_2_0_fits
 @pytest.mark.parametrize(
     ("earlier", "whitelist"),
     [
+        pytest.param("3.0.0", True, marks=pytest.mark.one_line(3007)),
         pytest.param("2.1.1", False, marks=pytest.mark.one_line(3008)),
         pytest.param("1.0.0", True, marks=pytest.mark.one_line(3007)),
         pytest.param(
@@ -42,7 +43,7 @@ def test_upgrade_and_roll_back(master, own, earlier, whitelist):
     minion = own.minion(master, extmod_whitelist={"modules": listed} if whitelist else {})
     pid = minion.daemon().pid
     live(earlier)
-    for files, release in ((current, "3.0.0"), (old, earlier)):
+    for files, release in ((current, "3.0.1"), (old, earlier)):
         serve(files)
         minion.call("saltutil.sync_all", wait=True)
         live(release)

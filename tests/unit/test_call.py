@@ -10,14 +10,13 @@ from salt.exceptions import CommandExecutionError
 
 from _modules import _saltutil_job_call as call
 from _modules import _saltutil_job_waiting as waiting
-from _modules._saltutil_core_child import plain
-from _modules._saltutil_core_deadline import Timeout
 from _modules._saltutil_core_faults import Fault
+from _modules._saltutil_core_timebox import Timeout, plain
 from _modules._saltutil_job_link import Refused
 from _modules._saltutil_job_update import Refreshed
+from _modules._saltutil_salt_code import Trial
 from _modules._saltutil_salt_grains import Reading, Settling
 from _modules._saltutil_salt_master import Compiled, Top
-from _modules._saltutil_salt_trial import Trial
 from _modules._saltutil_sync_candidate import Verdict, is_fault
 from _modules._saltutil_sync_install import Overtaken
 from _modules.saltutil import Invocation, Settings

@@ -9,8 +9,7 @@ from salt.exceptions import SaltInvocationError
 from _modules import _saltutil_core_expect as expect
 from _modules import _saltutil_job_link as masters
 from _modules._saltutil_salt_grains import Breakage, is_to_blame
-from _modules._saltutil_sync_engine import Sync
-from _modules._saltutil_sync_rules import Rules, deletable, loaded_as
+from _modules._saltutil_sync_engine import Rules, Sync, deletable, loaded_as
 
 OWN = ["saltutil.py", "_saltutil_old.py"]
 

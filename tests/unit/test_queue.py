@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from _modules._saltutil_daemon_queue import Queue
+from _modules._saltutil_daemon_connection import Queue
 
 
 class World:

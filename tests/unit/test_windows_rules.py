@@ -14,8 +14,8 @@ from _modules import _saltutil_job_link as link
 from _modules import _saltutil_salt_bus as bus
 from _modules import _saltutil_salt_grains as grains
 from _modules import _saltutil_sync_install as install
-from _modules._saltutil_core_deadline import Deadline
-from _modules._saltutil_sync_rules import twins
+from _modules._saltutil_core_timebox import Deadline
+from _modules._saltutil_sync_engine import twins
 from tests.lab.daemons import write
 
 
