@@ -54,6 +54,8 @@ _LOADER_NAMES = (
     "__virtual_aliases__",
     "__virtualname__",
 )
+# Our helpers and the runner's. A new build has a package of a new name, so none needs renewing.
+_OUR_PACKAGES = ("_saltutil_wait_", "_saltutil_rollout_")
 _ANYTHING = "*"
 _MAKES_NAMES = re.compile(r"\bimport\s*\*|\b(exec|globals|locals|setattr|vars)\(")
 # Per folder of synced code, what it held when this process last renewed its imports from it.
@@ -310,7 +312,7 @@ def _imports_from(folder: str) -> dict[str, dict[str, Any]]:
     found = {}
     for name, module in sys.modules.copy().items():
         members = getattr(module, "__dict__", {})
-        if _location(members).startswith(folder) and not name.startswith("_saltutil_wait_"):
+        if _location(members).startswith(folder) and not name.startswith(_OUR_PACKAGES):
             found[name] = members
     return found
 

@@ -1,7 +1,10 @@
 """The sync of the master's own modules, and the digest of what it serves, on a real file server."""
 
 import contextlib
+import importlib
 import pathlib
+import runpy
+import sys
 from unittest import mock
 
 import pytest
@@ -10,12 +13,14 @@ import salt.fileserver
 import salt.utils.extmods
 from salt.exceptions import SaltInvocationError, SaltRunnerError
 
+from _modules._saltutil_salt_code import renew_imports
 from _modules._saltutil_sync_source import Source
 from _runners import _rollout_master
 from _runners._rollout_arguments import parse
 from _runners._rollout_master import Master, Refusal
 from tests.lab import own_files
 from tests.lab.daemons import UNUSED_GRAINS, write
+from tests.lab.fleet import runner_files
 
 pytestmark = pytest.mark.one_line(3006)
 
@@ -241,3 +246,18 @@ def test_a_digest_saves_the_hash_requests_of_all_but_the_changed_files_part(site
     digest, asked = minion(served.digests_for_a_job())
     assert served.agrees("base", digest)
     assert 1 <= asked <= 6
+
+
+def test_the_runners_own_files_are_not_renewed_like_a_users_helpers(site):
+    """Each of the master's trials would parse and import all of them again."""
+    for path in runner_files():
+        write(site.extmods / "runners" / path.name, path.read_text())
+    write(site.extmods / "utils/helper.py", "")
+    runner = runpy.run_path(str(site.extmods / "runners/saltutil_rollout.py"))
+    with mock.patch.dict(sys.modules), mock.patch.object(sys, "path", sys.path.copy()):
+        sys.path.append(str(site.extmods / "utils"))
+        ours = runner["_sibling"]("replies")
+        theirs = importlib.import_module("helper")
+        renew_imports(site.opts)
+        assert sys.modules[theirs.__name__] is not theirs
+        assert sys.modules[ours.__name__] is ours
