@@ -5,6 +5,7 @@ Snapshots show it within one call. Notes show it from one call to the next.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -16,6 +17,9 @@ from ._saltutil_core_protocol import Changes, Opts, Snapshot
 from ._saltutil_core_timebox import plain
 
 log = logging.getLogger(__name__)
+
+# The files that Salt syncs.
+SUFFIXES = (".py", ".pyx", ".so", ".zip")
 
 # These describe the process that reads them, not the machine.
 PROCESS_GRAINS = ("pid", "pythonpath")
@@ -142,6 +146,24 @@ def _canonical(value: object) -> str:
     if isinstance(value, (list, tuple)):
         return "[" + ",".join(map(_canonical, value)) + "]"
     return ascii(plain(value))
+
+
+def code_stamp(folder: str) -> str:
+    """Return a text that changes whenever a synced file below *folder* does."""
+    files = [
+        (path, each.st_ino, each.st_size, each.st_mtime_ns) for path, each in code_files(folder)
+    ]
+    return hashlib.sha256(ascii(sorted(files)).encode()).hexdigest()
+
+
+def code_files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name != "__pycache__" and name[0] != "."]
+        for name in names:
+            if name.endswith(SUFFIXES):
+                path = os.path.join(parent, name)
+                with contextlib.suppress(FileNotFoundError):  # Another sync has just removed it.
+                    yield path, os.stat(path)
 
 
 # Notes: small files in the cache folder, in which one call tells a later one what it has seen. A

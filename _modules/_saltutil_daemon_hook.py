@@ -23,7 +23,7 @@ from . import _saltutil_salt_minion as private
 from ._saltutil_core_changes import changed_keys, dropped_keys, fingerprint, only_fields, snapshot
 from ._saltutil_core_protocol import Done, EventData, Hello, Master, Opts, Outcome, Request
 from ._saltutil_daemon_connection import Connection, Policy, Superseded
-from ._saltutil_salt_code import renew_imports, restart_needed
+from ._saltutil_salt_imports import renew_imports, restart_needed
 from ._saltutil_salt_loader import unmet_matches
 from ._saltutil_salt_minion import gen, record
 

@@ -18,8 +18,9 @@ from ._saltutil_core_faults import Failure
 from ._saltutil_core_protocol import Changes, Done, Grains, Opts, Pillar, Request
 from ._saltutil_core_timebox import Deadline
 from ._saltutil_job_link import Link
-from ._saltutil_salt_code import Tree, renew_imports, restart_needed
+from ._saltutil_salt_code import Tree
 from ._saltutil_salt_grains import Reading, Settling, read_grains
+from ._saltutil_salt_imports import renew_imports, restart_needed
 from ._saltutil_salt_master import (
     Compiled,
     as_secret,

@@ -33,13 +33,13 @@ from ._saltutil_core_changes import (
     Note,
     changed_grains,
     changed_leaves,
+    code_stamp,
     differs,
     read_note,
     write_note,
 )
 from ._saltutil_core_faults import Fault, describe, raised_at
 from ._saltutil_core_protocol import Grains, Opts, Pillar
-from ._saltutil_salt_code import code_stamp
 from ._saltutil_salt_loader import WatchedData, copy_opts, watched, with_globals
 
 log = logging.getLogger(__name__)

@@ -26,19 +26,11 @@ import salt.version
 from salt.exceptions import CommandExecutionError, SaltException
 from salt.loader.lazy import LazyLoader
 
-from ._saltutil_core_changes import differs, read_note, write_note
+from ._saltutil_core_changes import SUFFIXES, code_stamp, differs, read_note, write_note
 from ._saltutil_core_faults import Failure, Fault, syntax_error
 from ._saltutil_core_protocol import Grains, Opts, Pillar
 from ._saltutil_core_timebox import Timeout, announce
-from ._saltutil_salt_code import (
-    NOT_FOR_MINIONS,
-    SUFFIXES,
-    Module,
-    Tree,
-    Trial,
-    code_stamp,
-    try_loading,
-)
+from ._saltutil_salt_code import NOT_FOR_MINIONS, Module, Tree, Trial, try_loading
 from ._saltutil_salt_grains import Reading, Settling, read_grains
 from ._saltutil_salt_loader import copy_opts, unmet_matches
 from ._saltutil_salt_master import (

@@ -18,10 +18,11 @@ import salt.utils.extmods
 from salt.exceptions import SaltException
 
 from . import _saltutil_sync_install as files
+from ._saltutil_core_changes import SUFFIXES
 from ._saltutil_core_faults import syntax_error
 from ._saltutil_core_protocol import Opts
 from ._saltutil_core_timebox import Deadline
-from ._saltutil_salt_code import NOT_FOR_MINIONS, SUFFIXES
+from ._saltutil_salt_code import NOT_FOR_MINIONS
 from ._saltutil_salt_contract import RELEASE
 from ._saltutil_salt_grains import drop_grains_cache
 from ._saltutil_salt_loader import Overlay, with_globals

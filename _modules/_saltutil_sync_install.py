@@ -29,8 +29,8 @@ from typing import TypeVar
 import salt.utils.files
 import salt.utils.hashutils
 
+from ._saltutil_core_changes import code_stamp
 from ._saltutil_core_timebox import Deadline
-from ._saltutil_salt_code import code_stamp
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from salt.exceptions import SaltException
 from salt.utils.stringutils import to_bytes, to_str
 
 from . import _saltutil_sync_install as files
+from ._saltutil_core_changes import SUFFIXES
 from ._saltutil_core_expect import is_form
 from ._saltutil_core_protocol import Opts
-from ._saltutil_salt_code import SUFFIXES
 from ._saltutil_salt_master import SERVER_ERROR, confirms_absence, download_error, send_all
 
 # gitfs fails a request when another worker makes one of its two cache folders at the same moment.

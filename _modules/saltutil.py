@@ -70,7 +70,7 @@ _HELPERS = {
     "core": "changes expect faults protocol timebox",
     "daemon": "connection hook",
     "job": "call link plan update waiting",
-    "salt": "bus code contract grains loader master minion stack",
+    "salt": "bus code contract grains imports loader master minion stack",
     "sync": "candidate engine install master source",
 }
 # The state engine's reloads, a highstate's sync, and the one for sync_mods.

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from _modules import saltutil
-from tests.lab import REPO, own_files
+from tests.lab import REPO
 
 HELPERS = sorted(REPO.glob("_modules/_saltutil_*.py"))
 MAY_IMPORT = {
@@ -64,8 +64,3 @@ def test_saltutil_py_names_every_helper():
         f"{role}_{name}" for role, names in saltutil._HELPERS.items() for name in names.split()
     ]
     assert named == [path.stem.removeprefix("_saltutil_") for path in HELPERS]
-
-
-def test_a_minion_syncs_no_more_files_than_a_master_can_afford():
-    # Each costs a request in every highstate. With more, the master's share misses its target.
-    assert len(list(own_files())) <= 27

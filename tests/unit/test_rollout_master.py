@@ -13,7 +13,7 @@ import salt.fileserver
 import salt.utils.extmods
 from salt.exceptions import SaltInvocationError, SaltRunnerError
 
-from _modules._saltutil_salt_code import renew_imports
+from _modules._saltutil_salt_imports import renew_imports
 from _modules._saltutil_sync_source import Source
 from _runners import _rollout_master
 from _runners._rollout_arguments import parse

@@ -1,0 +1,274 @@
+"""Renew what no refresh of Salt's does: plain imports, and names that are gone."""
+
+from __future__ import annotations
+
+import ast
+import importlib
+import importlib.util
+import inspect
+import logging
+import os
+import pathlib
+import re
+import symtable
+import sys
+import zipimport
+from collections.abc import Collection
+from typing import Any
+
+import salt._logging.impl
+import salt.config
+import salt.loader
+from salt.loader.lazy import LOADED_BASE_NAME
+
+from ._saltutil_core_changes import code_files
+from ._saltutil_core_protocol import Opts
+
+log = logging.getLogger(__name__)
+
+# For each top-level name in each folder, such as "utils/kit", the size and time of its files.
+Versions = dict[str, set[tuple[str, int, int]]]
+
+# Besides public functions, what Salt's loader looks for in a module.
+_LOADER_NAMES = (
+    "__all__",
+    "__func_alias__",
+    "__init__",
+    "__load__",
+    "__outputter__",
+    "__proxyenabled__",
+    "__virtual__",
+    "__virtual_aliases__",
+    "__virtualname__",
+)
+# Our helpers and the runner's. A new build has a package of a new name, so none needs renewing.
+_OUR_PACKAGES = ("_saltutil_wait_", "_saltutil_rollout_")
+_ANYTHING = "*"
+_MAKES_NAMES = re.compile(r"\bimport\s*\*|\b(exec|globals|locals|setattr|vars)\(")
+# Per folder of synced code, what it held when this process last renewed its imports from it.
+_renewed: dict[str, Versions] = {}
+
+
+def renew_imports(opts: Opts) -> str | None:
+    """Bring this process up to the synced code on disk. Say so if a helper has to stay old."""
+    # Salt does this as it starts, but only for a folder that exists by then.
+    salt.config.insert_system_path(opts, opts["utils_dirs"])
+    folder = os.path.join(opts["extension_modules"], "")
+    now = _versions(folder)
+    before = _renewed.get(folder, {})
+    if folder in _renewed and now == before:
+        return None
+    _forget_listings(folder)
+    for name, members in _imports_from(folder).items():
+        if "__salt_loader__" not in members and _is_loaders(name):  # It is part of a package.
+            _unimport(name)
+        # Our own public names are not spelled out in our source.
+        elif _is_loaders(name) and _unit(folder, members) != "modules/saltutil":
+            _drop_removed_names(members, folder)
+
+    changed = _changed(before, now)
+    # A helper whose file is seen here for the first time may have been imported from that very
+    # file. So it is no fault if that one can run only once in a process.
+    outdated = _with_importers(folder, changed & before.keys())
+    errors = _import_again(folder, _with_importers(folder, changed))
+    stuck = sorted(errors.keys() & outdated)
+    _renewed[folder] = {**now, **{unit: set() for unit in stuck}}
+    if not stuck:
+        return None
+    return (
+        f"the old _{stuck[0]} stays in use, because the new one raises {errors[stuck[0]]}. "
+        "If it can run only once in a process, the minion needs a restart"
+    )
+
+
+def import_from_now_on(opts: Opts, new: str) -> None:
+    """Make this child process import its synced code from the folder *new*."""
+    renew_imports(opts)
+    live = os.path.join(opts["extension_modules"], "")
+    # A helper that is the same in both stays, as it will in the daemon.
+    stale = _with_importers(live, _changed(_renewed[live], _versions(new)))
+    for name, members in _imports_from(live).items():
+        if _is_loaders(name) or _unit(live, members) in stale:
+            _unimport(name)
+    _forget_listings(live)
+    sys.path[:] = [path.replace(live, new) for path in sys.path]
+
+
+def _versions(folder: str) -> Versions:
+    versions: Versions = {}
+    for path, status in code_files(folder):
+        version = path.removeprefix(folder), status.st_size, status.st_mtime_ns
+        versions.setdefault(_unit_of(folder, path), set()).add(version)
+    return versions
+
+
+def _changed(before: Versions, now: Versions) -> set[str]:
+    return {unit for unit in {*before, *now} if before.get(unit) != now.get(unit)}
+
+
+def _with_importers(folder: str, changed: Collection[str]) -> set[str]:
+    """Add the helpers that import a changed one. They may hold its old values."""
+    imports: dict[str, set[str]] = {}
+    known_as = {unit: {unit.partition("/")[2]} for unit in changed if unit.startswith("utils/")}
+    for name, members in _imports_from(folder).items():
+        if not _is_loaders(name):
+            unit = _unit(folder, members)
+            imports.setdefault(unit, set()).update(_imported_by(_location(members)))
+            known_as.setdefault(unit, set()).add(name.partition(".")[0])
+    stale = set(changed)
+    while names := {name for unit in stale for name in known_as.get(unit, ())}:
+        importers = {unit for unit in imports if imports[unit] & {*names, _ANYTHING}}
+        if importers <= stale:
+            break
+        stale |= importers
+    return stale
+
+
+def _imported_by(path: str) -> set[str]:
+    """Return the top-level names that a file imports, or ``_ANYTHING`` where that does not show."""
+    if os.path.isdir(path) or path.endswith(".so"):
+        return set()
+    try:
+        nodes = list(ast.walk(ast.parse(pathlib.Path(path).read_bytes())))
+    except (OSError, SyntaxError, ValueError):  # It lies in a zip file, or it has changed.
+        return {_ANYTHING}
+    names: set[str] = set()
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            names.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            names.add(str(node.module))
+        elif getattr(node, "attr", getattr(node, "id", "")) in ("import_module", "__import__"):
+            names.add(_ANYTHING)
+    return {name.partition(".")[0] for name in names}
+
+
+def _is_in_use(folder: str, unit: str) -> bool:
+    others = (path for path, _ in code_files(folder) if _unit_of(folder, path) != unit)
+    return any(unit.partition("/")[2] in _imported_by(path) for path in others)
+
+
+def _import_again(folder: str, stale: Collection[str]) -> dict[str, str]:
+    """Replace the *stale* helpers. One that raises keeps its old code, as in stock Salt.
+
+    Return the name of each one's exception. They go in the order in which their imports ended, so
+    what one of them imports is ready by then.
+    """
+    old: dict[str, dict[str, Any]] = {}
+    for name, members in _imports_from(folder).items():
+        unit = _unit(folder, members)
+        if unit in stale and not _is_loaders(name):
+            old[unit] = {**old.pop(unit, {}), name: sys.modules.pop(name)}
+    errors = {}
+    for unit, modules in old.items():
+        # Salt's loader puts a module's own folder on the path while it loads.
+        beside = os.path.join(folder, unit.partition("/")[0])
+        sys.path.append(beside)
+        try:
+            for name in modules:
+                _import_if_there(name)
+        except (Exception, SystemExit) as exc:
+            if not _is_in_use(folder, unit):
+                log.warning("Dropping _%s: it raises %s, and is unused", unit, type(exc).__name__)
+                continue
+            log.warning("Keeping the imported _%s: it raises %s", unit, type(exc).__name__)
+            errors[unit] = type(exc).__name__
+            sys.modules.update(modules)
+        finally:
+            sys.path.remove(beside)
+    return errors
+
+
+def _import_if_there(name: str) -> None:
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError as exc:
+        if not f"{name}.".startswith(f"{exc.name}."):
+            raise
+
+
+def restart_needed(opts: Opts) -> str | None:
+    """Say so if this process runs an old build of a synced extension, which nothing can unload."""
+    if sys.platform != "linux":
+        return None
+    folder = os.path.join(os.path.realpath(opts["extension_modules"]), "")
+    # A sync replaces a file by renaming, so Linux lists the old one as deleted.
+    for line in os.fsdecode(pathlib.Path("/proc/self/maps").read_bytes()).splitlines():
+        name = line.partition(folder)[2].removesuffix(" (deleted)")
+        if name and line.endswith(" (deleted)") and os.path.exists(folder + name):
+            return f"Python cannot replace _{name} in a running process: the minion needs a restart"
+    return None
+
+
+def _imports_from(folder: str) -> dict[str, dict[str, Any]]:
+    """Return the globals of each imported module from *folder*, but for our own helpers."""
+    found = {}
+    for name, module in sys.modules.copy().items():
+        members = getattr(module, "__dict__", {})
+        if _location(members).startswith(folder) and not name.startswith(_OUR_PACKAGES):
+            found[name] = members
+    return found
+
+
+def _location(members: dict[str, Any]) -> str:
+    # A package without an __init__.py has a path, but no file.
+    paths = getattr(members.get("__path__"), "_path", None) or [""]
+    return str(members.get("__file__") or paths[0])
+
+
+def _unit(folder: str, members: dict[str, Any]) -> str:
+    return _unit_of(folder, _location(members))
+
+
+def _unit_of(folder: str, path: str) -> str:
+    form, _, rest = path.removeprefix(folder).partition(os.sep)
+    first = rest.partition(os.sep)[0]
+    return f"{form}/{first.partition('.')[0]}"
+
+
+def _is_loaders(name: str) -> bool:
+    """Tell a module that Salt's loader has loaded from a helper that was imported."""
+    members = getattr(sys.modules.get(name), "__dict__", {})
+    return name.startswith(LOADED_BASE_NAME) or "__salt_loader__" in members
+
+
+def _unimport(name: str) -> None:
+    sys.modules.pop(name, None)
+    # "from package import name" looks at the package's attributes first.
+    parent, _, short = name.rpartition(".")
+    getattr(sys.modules.get(parent), "__dict__", {}).pop(short, None)
+
+
+def _forget_listings(folder: str) -> None:
+    """Python also remembers what each folder and each zip file holds."""
+    for cache in (sys.path_importer_cache, vars(zipimport)["_zip_directory_cache"]):
+        for path in cache.copy():
+            if str(path).startswith(folder):
+                cache.pop(path, None)
+
+
+def _drop_removed_names(members: dict[str, Any], folder: str) -> None:
+    """Salt runs new source in the old module object, where removed names would live on.
+
+    The object itself has to stay: through it, Salt tells running jobs of a dry run.
+    """
+    path = members["__file__"]
+    if not path.endswith(".py"):
+        return
+    try:
+        source = importlib.util.decode_source(pathlib.Path(path).read_bytes())
+        symbols = symtable.symtable(source, path, "exec").get_symbols()
+    except (OSError, SyntaxError, ValueError):  # Salt will not load this file, and says why.
+        return
+    bound = {each.get_name() for each in symbols if each.is_assigned() or each.is_imported()}
+    makes_names = _MAKES_NAMES.search(source)
+    unbound = {name: value for name, value in members.copy().items() if name not in bound}
+    for name, value in unbound.items():
+        if name in _LOADER_NAMES:
+            members.pop(name, None)
+        elif not name.startswith("_") and inspect.isfunction(value):
+            code = getattr(inspect.unwrap(value), "__code__", value.__code__)
+            # Where source makes names as it runs, only a function of a plain def is surely gone.
+            is_plain_def = code.co_filename == path and "<" not in value.__qualname__
+            if code.co_filename.startswith(folder) and (is_plain_def or not makes_names):
+                members.pop(name, None)
