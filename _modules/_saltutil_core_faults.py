@@ -1,7 +1,8 @@
 """Why a call fails, in words that give no pillar value away.
 
 Text that may hold a value is left out, and never searched: code can encode a value in any way.
-The one exception is the master's own render-error text, which is for the caller alone.
+The one exception is an SLS's render error, which the master's ``pillar_safe_render_error`` has let
+through. That is for the caller alone.
 """
 
 from __future__ import annotations
@@ -13,23 +14,43 @@ import pathlib
 import re
 import traceback
 from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from salt.exceptions import CommandExecutionError
+
+from ._saltutil_core_protocol import FaultKind
 
 log = logging.getLogger(__name__)
 
 _RENDER_FAILED = "the pillar failed to render: "
 _MAX_ERRORS = 10
 _MAX_TEXT_LENGTH = 400
+# The daemon reads its own events, so an answer that overfills the socket would block it.
+_MAX_RENDER_ERROR_LENGTH = 4000
+
+# The only entries of a pillar's _errors that the master's pillar_safe_render_error covers.
+_LET_THROUGH = "Rendering SLS "
+# How Salt's other entries begin. These parts hold names only. What follows them is often an
+# exception's own text, and that of a YAML error quotes the line, password and all.
+_SAFE_BEGINNINGS = (
+    r"Failed to load ext_pillar [\w.-]+(?=:)",
+    r"Failed to decrypt pillar key '[\w.:-]+'",
+    r"Rendering (Primary Top file|Top file \S+) failed",
+    r"Error encountered while rendering pillar top file",
+    r"Specified SLS '\S+' in environment '\S+' (is not available|was not found)",
+    r"SLS '\S+' does not render to a dictionary",
+    r"Include Declaration in SLS '\S+' is not formed as a list",
+    r"No matching pillar environment",
+    r'(The "ext_pillar"|decrypt_pillar config) option is malformed',
+)
+_SEE_THE_LOG = "(details in the master's log)"
 
 
 class Fault(NamedTuple):
     """One reason to fail."""
 
     text: str
-    # A "file" is one that is synced. A "misfit" is a Salt that is not as we assume.
-    kind: Literal["file", "pillar", "misfit", "other"] = "other"
+    kind: FaultKind = "other"
     detail: str | None = None  # The text with the master's own render errors.
 
 
@@ -64,19 +85,12 @@ class Failure(CommandExecutionError):  # type: ignore[misc]
 
 
 def render_fault(pillar: Mapping[str, object]) -> Fault | None:
-    """Return the errors that came with *pillar*, if any. Only the detail has all of each.
-
-    With ``pillar_safe_render_error: False``, and from external pillars, what follows an error's
-    first colon is an exception's own text, which may quote any value.
-    """
-    errors = pillar.get("_errors")
+    """Return the errors that came with *pillar*, if any, without what may be a value."""
+    errors = [_safe_part(error) for error in _errors_of(pillar)[:_MAX_ERRORS]]
     if not errors:
         return None
-    if not isinstance(errors, list):
-        errors = [errors]
-    texts = [str(error)[:_MAX_TEXT_LENGTH] for error in errors[:_MAX_ERRORS]]
-    short = "; ".join(map(_first_clause, texts))
-    return Fault(_RENDER_FAILED + short, "pillar", _RENDER_FAILED + "; ".join(texts))
+    short = "; ".join(map(_first_clause, errors))
+    return Fault(_RENDER_FAILED + short, "pillar", _RENDER_FAILED + "; ".join(errors))
 
 
 def pillar_fault(
@@ -84,10 +98,26 @@ def pillar_fault(
 ) -> Fault | None:
     """Judge a new pillar. If *lenient*, the very errors that the *held* one has are no fault."""
     fault = render_fault(pillar)
-    if fault and lenient and fault == render_fault(held):
+    if fault and lenient and _errors_of(pillar) == _errors_of(held):
         log.error("Going on, although as before %s", fault.text)
         return None
     return fault
+
+
+def _errors_of(pillar: Mapping[str, object]) -> list[str]:
+    errors = pillar.get("_errors") or []
+    if not isinstance(errors, list):
+        errors = [errors]
+    return [str(error) for error in errors]
+
+
+def _safe_part(error: str) -> str:
+    if error.startswith(_LET_THROUGH):
+        return error[:_MAX_RENDER_ERROR_LENGTH]
+    for pattern in _SAFE_BEGINNINGS:
+        if beginning := re.match(pattern, error):
+            return f"{beginning[0][:_MAX_TEXT_LENGTH]} {_SEE_THE_LOG}"
+    return f"an error that may quote a value {_SEE_THE_LOG}"
 
 
 def keep_render_errors_out_of_logs() -> None:
@@ -120,7 +150,7 @@ def _shorten(record: logging.LogRecord) -> bool:
 def _first_clause(error: str) -> str:
     head, *rest = re.split(r":\s|\n", error, maxsplit=1)
     if rest:
-        return f"{head} (details in the master's log)"
+        return f"{head} {_SEE_THE_LOG}"
     return head
 
 

@@ -8,6 +8,7 @@
 3. The job sends a ``REQUEST``. The hook sends one ``DONE`` per master connection, on every
    exit, once a refresh that began after the request has ended.
 4. The job may send ``SUSPECT`` to spare later calls the wait for a master that stayed silent.
+5. A job that stops waiting sends ``WITHDRAW``, so that what it asked for binds nobody else.
 
 The hook can be older or newer than the job, so tags and keys never change, and a key that is
 optional here may be missing. Messages hold names, causes and keyed digests, never pillar values.
@@ -18,7 +19,7 @@ other tag may.
 from __future__ import annotations
 
 from collections.abc import Mapping, MutableMapping
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 Opts = MutableMapping[str, Any]
 Grains = dict[str, object]
@@ -28,6 +29,8 @@ EventData = Mapping[str, Any]
 # For "pillar" and for "grains": the digest of each top-level value, or the keys that changed.
 Snapshot = dict[str, dict[str, str]]
 Changes = dict[str, list[str]]
+# A "file" is one that is synced. A "misfit" is a Salt that is not as we assume.
+FaultKind = Literal["file", "pillar", "misfit", "other"]
 
 VERSION = 1
 
@@ -37,7 +40,8 @@ INSTALL_LOAD = "manage_schedule/saltutil_wait/load"
 PROBE = "manage_schedule/saltutil_wait/probe"
 REQUEST = "saltutil_wait/request"
 SUSPECT = "saltutil_wait/suspect"
-TO_HOOK = (INSTALL_RELOAD, INSTALL_ENTRY, INSTALL_LOAD, PROBE, REQUEST, SUSPECT)
+WITHDRAW = "saltutil_wait/withdraw"
+TO_HOOK = (INSTALL_RELOAD, INSTALL_ENTRY, INSTALL_LOAD, PROBE, REQUEST, SUSPECT, WITHDRAW)
 
 HELLO = "saltutil_wait/hello"
 DONE = "saltutil_wait/done"
@@ -74,7 +78,7 @@ class Outcome(NamedTuple):
     detail: str | None = None
     unchanged: bool = False  # It has failed before any of the code, grains or pillar went live.
     unmet: tuple[str, ...] = ()  # The guards that it has failed for.
-    misfit: bool = False  # It has failed because this Salt is not as we assume.
+    kind: FaultKind = "other"
 
 
 class Request(TypedDict, total=False):
@@ -85,7 +89,10 @@ class Request(TypedDict, total=False):
     keep: bool  # A broken pillar or broken grains must not replace good ones.
     lenient: bool  # A pillar that has the very errors of the held one is no failure.
     guards: list[str]  # Compound matches that new grains and pillar must meet to go live.
-    same_grains: bool  # Only the code is to be reloaded: the job has put the old files back.
+    at_once: bool  # The code and the grains are to go live whatever becomes of the pillar.
+    resend_grains: bool  # Nothing is to change. The master is to get the live grains again.
+    same_grains: bool  # The job has put the old files back, and the daemon is to follow.
+    installed_at: float  # With same_grains: the monotonic time at which the new ones came.
     expect: list[str]  # Compound matches, to be judged after the refresh.
     details: bool  # The answer is to name the keys that changed.
     fingerprint: bool  # The answer is to have a digest of the whole pillar.
@@ -106,6 +113,7 @@ class Done(_Done, total=False):
     unmet: list[str]
     unchanged: bool
     misfit: bool
+    kind: FaultKind
     fingerprint: str
 
 
@@ -122,12 +130,17 @@ class Master(_Master, total=False):
     snapshot: Snapshot  # Only if the probe asked for it.
 
 
-class Hello(TypedDict):
+class _Hello(TypedDict):
     protocol: int
     release: str
     pid: int
     masters: list[Master]
     absent: list[str]  # The configured masters that have never answered.
+
+
+class Hello(_Hello, total=False):
+    build: str | None
+    is_current: bool  # No job has asked this hook to make way for a newer build, in vain.
 
 
 def stamped(data: EventData, message_id: str) -> EventData:

@@ -2,9 +2,10 @@
 
 1. A refresh that a job asked for reads the grains itself, so that it can tell if they are whole.
 2. With ``keep``, broken grains or a broken pillar do not replace good ones.
-3. Unless ``eager``, the code and the grains too stay as they are until a good pillar is in hand.
+3. If it is ``staged``, the code and the grains too stay as they are until a good pillar is in hand.
 4. If that pillar changes a grain that reads it, it is dropped, and compiled again.
-5. A shared refresh has the policies of all its callers, so the most careful caller decides.
+5. The master targets by the grains of its last compile. If those do not go live, it is sent the
+   live ones again.
 """
 
 from __future__ import annotations
@@ -13,8 +14,9 @@ import asyncio
 import datetime
 import itertools
 import logging
+import math
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from salt.minion import Minion
@@ -25,46 +27,15 @@ from . import _saltutil_salt_minion as private
 from ._saltutil_core_changes import differs, schedule_fields
 from ._saltutil_core_faults import Failure, Fault, pillar_fault
 from ._saltutil_core_protocol import Grains, Outcome, Pillar
+from ._saltutil_daemon_queue import Policy, Queue, Run, Waiter
 from ._saltutil_salt_grains import READ_AT, Reading, Settling, read_grains
 from ._saltutil_salt_loader import copy_opts, unmet_matches
 from ._saltutil_salt_minion import Resources, gen, has_resources, record
 
 log = logging.getLogger(__name__)
 
-_GUARD = "guard "
-
-# The seconds for which one refresh may hold up the next.
-PATIENCE = 5.0
-
-Waiter = Callable[[Outcome], None]
-
-
-class Policy(NamedTuple):
-    """How a refresh is to go. The queue and the record hold it as flags, which have these names."""
-
-    force_refresh: bool = False  # These two are the arguments of Salt's method.
-    clean_cache: bool = False
-    judge: bool = False  # Somebody is to be told of broken grains and resources.
-    strict: bool = False  # A pillar with errors fails it even if the held one has the same.
-    keep: bool = False
-    eager: bool = False  # Somebody counts on new code and grains even if no pillar ever comes.
-    guards: tuple[str, ...] = ()  # Compound matches that new data must meet to go live.
-
-    @classmethod
-    def of(cls, flags: Collection[str]) -> Policy:
-        switches = [name in flags for name in cls._fields[:-1]]
-        guards = sorted(flag.removeprefix(_GUARD) for flag in flags if flag.startswith(_GUARD))
-        return cls._make([*switches, tuple(guards)])
-
-    @property
-    def flags(self) -> list[str]:
-        switches = [name for name, value in self._asdict().items() if value is True]
-        return [*switches, *(_GUARD + guard for guard in self.guards)]
-
-    @property
-    def is_staged(self) -> bool:
-        """Tell whether nothing may go live before all of it is known to be good."""
-        return self.keep and not self.eager
+# The master may also have cached a pillar that it compiled from the other grains.
+RESEND_GRAINS = Policy(stores=False, clean_cache=True)
 
 
 class Superseded(Exception):
@@ -81,8 +52,12 @@ class _Refused(Exception):
         self.outcome = outcome
 
 
-class _Unsettled(Exception):
-    """Aborts a refresh whose pillar has changed the grains that it was compiled from."""
+class _CompileAgain(Exception):
+    """Aborts a refresh whose pillar may not be the last word."""
+
+
+class _Discarded(Exception):
+    """Aborts a refresh that was only to show the master the minion's grains."""
 
 
 class _Read(NamedTuple):
@@ -114,9 +89,13 @@ class Connection:
         self._unknown_arguments: dict[str, object] = {}
         self._orders = itertools.count(1)
         self._live_order = 0
+        self._reloaded_at = -math.inf
 
     def refresh_pillar(
-        self, policy: Policy, unknown_arguments: Mapping[str, object] | None = None
+        self,
+        policy: Policy,
+        unknown_arguments: Mapping[str, object] | None = None,
+        has_left: Callable[[], bool] = lambda: False,
     ) -> asyncio.Future[Outcome]:
         """Queue a refresh of code, grains and pillar. Salt's method gets *unknown_arguments*."""
         future: asyncio.Future[Outcome] = gen.Future()
@@ -126,31 +105,36 @@ class Connection:
                 future.set_result(outcome)
 
         self._unknown_arguments.update(unknown_arguments or {})
-        self.queue.submit(policy.flags, answer)
+        self.queue.submit(Waiter(policy, answer, has_left))
         return future
 
     def repair_master(self) -> None:
-        """Compile once more: the late compile has left its old data in the master's caches."""
-        self.refresh_pillar(Policy.of(record(self.minion).get("flags", ())))
+        """Compile once more: another compile has left data in the master that is not live."""
+        self.refresh_pillar(RESEND_GRAINS)
 
     def reload_modules(self, policy: Policy, **arguments: object) -> None:
         """Reload the code, with the grains that *policy* lets through."""
         self.go_live(self.admit(self._read_grains(policy), policy), **arguments)
 
-    def reload_code(self) -> None:
-        """Reload the code, and leave the grains as they are."""
-        private.reload_with(self.minion, self.stock["module_refresh"], self.minion.opts["grains"])
+    def follow_undo(self, installed_at: float) -> None:
+        """Go back to the old files, which a job had replaced from *installed_at* until now."""
+        if self._reloaded_at < installed_at and not self.queue.waiting:
+            grains = self.minion.opts["grains"]
+            private.reload_with(self.minion, self.stock["module_refresh"], grains)
+        else:
+            # Somebody else's refresh has read the grains with the new files, or is doing so. A
+            # pillar may have been compiled from those grains too.
+            policy = Policy(force_refresh=True, clean_cache=True, judge=True, keep=True)
+            self.reload_modules(policy)
+            self.refresh_pillar(policy)
         self.minion.matchers_refresh()
 
-    async def refresh(self, steps: Collection[str], policy: Policy) -> Outcome:
+    async def refresh(
+        self, steps: Collection[str], policy: Policy, has_left: Callable[[], bool]
+    ) -> Outcome:
         """Carry out the steps of one request. Never raises."""
         if protocol.PILLAR in steps:  # It includes all the other steps.
-            outcome = await self.refresh_pillar(policy)
-            if outcome.detail and not policy.clean_cache:
-                # The master caches render errors too, so this one may have been mended.
-                again = await self.refresh_pillar(policy._replace(clean_cache=True))
-                return again._replace(unchanged=again.unchanged and outcome.unchanged)
-            return outcome
+            return await self.refresh_pillar(policy, has_left=has_left)
         try:
             outcome = await self._refresh_without_pillar(steps, policy)
         except _Refused as exc:
@@ -165,7 +149,7 @@ class Connection:
         if protocol.MODULES in steps:
             read = self.admit(self._read_grains(policy), policy)
             fault = read.fault
-            if fault and policy.is_staged:
+            if fault and policy.staged:
                 raise _Refused(_outcome(fault))
             self.check_guards(policy, read.grains, self.minion.opts.get("pillar") or {})
             self.go_live(read, force_refresh=policy.force_refresh)
@@ -207,15 +191,15 @@ class Connection:
         # With this option Salt rereads the grains for each job, so they are not kept for long.
         if not self.minion.opts.get("grains_refresh_pre_exec"):
             self.keep("grains", reading.fault)
-        return _Read(order, self.minion.opts["grains"], reading.fault)
+        return _Read(order, reading.grains, reading.fault)
 
     def check_guards(self, policy: Policy, grains: Grains | None, pillar: Pillar) -> None:
         """Raise unless the new data meet what their callers expect."""
         if not policy.guards or grains is None:
             return
         future = copy_opts(self.minion.opts, grains=grains, pillar=pillar)
-        if unmet := unmet_matches(future, list(policy.guards)):
-            cause = f"a call that is part of this refresh expects {'; '.join(unmet)}"
+        if unmet := unmet_matches(future, sorted(policy.guards)):
+            cause = f"expect is unmet: {'; '.join(unmet)}"
             raise _Refused(Outcome(protocol.FAILED, cause, unmet=tuple(unmet)))
 
     def go_live(self, read: _Read, **arguments: object) -> None:
@@ -232,6 +216,7 @@ class Connection:
             module_refresh(minion, **arguments)
         else:
             private.reload_with(minion, module_refresh, grains, **arguments)
+        self._reloaded_at = time.monotonic()
 
     def keep(self, what: str, fault: Fault) -> None:
         log.warning("Keeping the last good %s: %s", what, fault.text)
@@ -241,22 +226,18 @@ class Connection:
     async def _run(self, run: Run) -> None:
         refresh = _PillarRefresh(self, run, self._unknown_arguments)
         self._unknown_arguments = {}
-        aborted = False
         try:
             outcome = await refresh.run()
         except Superseded as exc:
             log.info("%s", exc)
             self.repair_master()
             return
-        except _Refused as exc:
-            outcome = exc.outcome._replace(unchanged=refresh.policy.is_staged)
-            aborted = True
         except Exception as exc:
             outcome = _crashed(exc)
-        if not run.superseded:
+        if run.began_with.stores and not run.superseded:
             self._note(outcome)
         self.queue.finish(run, outcome)
-        self._ended(aborted)
+        self._ended(refresh.was_refused)
 
     def _note(self, outcome: Outcome) -> None:
         known = record(self.minion)
@@ -277,98 +258,142 @@ class _PillarRefresh:
     def __init__(
         self, connection: Connection, run: Run, unknown_arguments: Mapping[str, object]
     ) -> None:
-        self.policy = Policy.of(run.flags)
+        self.was_refused = False
+        self._policy = run.began_with
+        # This much is fixed at the start, even if the caller who asked for it leaves.
+        self._is_staged = run.began_with.staged
         self._connection = connection
         self._minion = connection.minion
         self._run = run
         self._arguments = {
             **unknown_arguments,
-            "force_refresh": self.policy.force_refresh,
-            "clean_cache": self.policy.clean_cache,
+            "force_refresh": self._policy.force_refresh,
+            "clean_cache": self._policy.clean_cache,
         }
         self._settling: Settling | None = None
         self._read: _Read  # The grains of this round.
+        self._sent: Grains | None = None  # The staged grains that the master has had last.
         self._faults: list[Fault] = []  # Those that have not kept the data out.
         self._stored: Pillar | None = None
 
     async def run(self) -> Outcome:
-        self._settling = self._connection.settling(self.policy)
+        if not self._policy.stores:
+            return await self._resend_grains()
+        self._settling = self._connection.settling(self._policy)
         while True:
             try:
                 return await self._round()
-            except _Unsettled:
-                log.debug("The new pillar changes a grain. Compiling again")
+            except _CompileAgain as exc:
+                log.debug("Compiling again: %s", exc)
+            except _Refused as exc:
+                self.was_refused = True
+                if self._master_has_other_grains():
+                    await self._resend_grains()
+                return exc.outcome._replace(unchanged=self._is_staged)
 
     async def _round(self) -> Outcome:
         self._begin()
         resources = Resources(self._minion)
         replaced: private.Methods = {"module_refresh": self._module_refresh}
-        if self.policy.judge and not contract.RESOURCES.broken:
+        if self._policy.judge and not contract.RESOURCES.broken:
             replaced.update(resources.methods())
         connected = self._minion.connected
+        if self._is_staged:
+            self._sent = self._read.grains
         try:
             await private.run_pillar_refresh(
                 self._minion,
                 self._connection.stock,
                 self._arguments,
                 self._before_storing,
-                self._read.grains if self.policy.is_staged else None,
+                self._sent,
                 replaced,
             )
         except _Refused:
             # The grains have changed, and Salt has not come as far as this.
-            if not self.policy.is_staged:
+            if not self._is_staged:
                 self._minion.matchers_refresh()
             raise
         return self._end(resources, connected)
+
+    def _master_has_other_grains(self) -> bool:
+        return self._sent is not None and differs("grains", self._minion.opts["grains"], self._sent)
+
+    async def _resend_grains(self) -> Outcome:
+        """Have the master compile from the live grains, and change nothing in the minion."""
+
+        def discard(pillar: Pillar) -> None:
+            # Or an earlier refresh could still go live, with grains that the master has just lost.
+            self._claim()
+            raise _Discarded
+
+        connected = self._minion.connected
+        no_reload: private.Methods = {"module_refresh": lambda *args, **kwargs: None}
+        arguments = {"clean_cache": RESEND_GRAINS.clean_cache}
+        try:
+            await private.run_pillar_refresh(
+                self._minion, self._connection.stock, arguments, discard, None, no_reload
+            )
+        except _Discarded:
+            return Outcome(protocol.FRESH)
+        return _not_fetched(self._minion, connected)
 
     def _begin(self) -> None:
         reading = None
         if self._settling is not None:  # A fault that the new pillar may cure is none yet.
             reading = self._settling.reading._replace(fault=self._settling.reading.incurable_fault)
-        self._read = self._connection.admit(reading, self.policy)
-        if self._read.fault and self.policy.keep:
-            if self.policy.eager:
-                self._connection.go_live(self._read)
+        self._read = self._connection.admit(reading, self._policy)
+        if self._read.fault and self._policy.staged:
             raise _Refused(_outcome(self._read.fault))
 
     def _module_refresh(self, *args: object, **kwargs: object) -> None:
         named = private.named_arguments(self._connection.stock["module_refresh"], args, kwargs)
         # On some releases, a proxy reloads a second time, with its new pillar.
         if self._stored is not None:
-            self._connection.reload_modules(self.policy, **named)
-        elif not self.policy.is_staged:
+            self._connection.reload_modules(self._policy, **named)
+        elif not self._is_staged:
             self._connection.go_live(self._read, **named)
+
+    def _claim(self) -> None:
+        if not self._connection.queue.claim(self._run):
+            raise Superseded
+        record(self._minion).update({"stored": True, "suspect": False})
 
     def _before_storing(self, pillar: Pillar) -> None:
         connection = self._connection
-        if not connection.queue.claim(self._run):
-            raise Superseded
-        record(self._minion).update({"stored": True, "suspect": False, "flags": self.policy.flags})
+        self._claim()
+        self._policy = self._run.policy_now()
         if self._settling is not None and self._settling.needs_another_compile(pillar):
-            raise _Unsettled
+            raise _CompileAgain("the new pillar changes a grain")
         self._judge_pillar(pillar)
         compiled_from = self._read.grains
         self._judge_grains()
         self._judge_resources(pillar)
-        connection.check_guards(self.policy, self._read.grains, pillar)
+        connection.check_guards(self._policy, self._read.grains, pillar)
         record(self._minion).get("kept", {}).pop("pillar", None)
         is_newer = self._read.grains is not None and differs(
             "grains", compiled_from, self._read.grains
         )
-        if self.policy.is_staged or is_newer:
-            connection.go_live(self._read, force_refresh=self.policy.force_refresh)
+        if self._is_staged or is_newer:
+            connection.go_live(self._read, force_refresh=self._policy.force_refresh)
         connection.sent_fields = schedule_fields(pillar)
         self._stored = pillar
 
     def _judge_pillar(self, pillar: Pillar) -> None:
+        policy = self._policy
         held = self._minion.opts["pillar"]
-        fault = pillar_fault(pillar, held, lenient=self.policy.judge and not self.policy.strict)
-        if fault and self.policy.keep and not held.get("_errors"):
+        fault = pillar_fault(pillar, held, lenient=policy.judge and not policy.strict)
+        if not fault:
+            return
+        if policy.judge and not self._arguments["clean_cache"]:
+            self._arguments["clean_cache"] = True
+            raise _CompileAgain("the master caches render errors too, so this one may be fixed")
+        has_a_good_one = not held.get("_errors")
+        if policy.keep and has_a_good_one:
             self._connection.keep("pillar", fault)
+        if policy.staged or (policy.keep and has_a_good_one):
             raise _Refused(_outcome(fault))
-        if fault:
-            self._faults.append(fault)
+        self._faults.append(fault)
 
     def _judge_grains(self) -> None:
         """Take the grains as they are by the new pillar."""
@@ -377,37 +402,40 @@ class _PillarRefresh:
         reading = self._settling.reading
         if not reading.fault and reading.grains is self._read.grains:
             return
-        self._read = self._connection.admit(reading, self.policy)
-        if reading.fault and self.policy.keep:
-            raise _Refused(_outcome(reading.fault))
+        self._read = self._connection.admit(reading, self._policy)
         if reading.fault:
-            self._faults.append(reading.fault)
+            self._fail(reading.fault)
 
     def _judge_resources(self, pillar: Pillar) -> None:
         """Where Salt's own code has to refresh them, nobody can vouch for how that goes."""
-        if not (self.policy.judge and contract.RESOURCES.broken):
+        if not (self._policy.judge and contract.RESOURCES.broken):
             return
         if has_resources(self._minion.opts, pillar):
-            fault = contract.misfit(*contract.RESOURCES.broken).faults[0]
-            if self.policy.is_staged:
-                raise _Refused(_outcome(fault))
-            self._faults.append(fault)
+            self._fail(contract.misfit(*contract.RESOURCES.broken).faults[0])
+
+    def _fail(self, fault: Fault) -> None:
+        if self._policy.staged:
+            raise _Refused(_outcome(fault))
+        self._faults.append(fault)
 
     def _end(self, resources: Resources, connected: bool) -> Outcome:
         if self._stored is None:
-            return _not_fetched(self._minion, connected)._replace(unchanged=self.policy.is_staged)
+            # A master that is only slow still compiles. The caller cannot wait for it again.
+            if connected and self._master_has_other_grains():
+                self._connection.repair_master()
+            return _not_fetched(self._minion, connected)._replace(unchanged=self._is_staged)
         if not self._run.superseded:
             private.share_pillar(self._minion, self._stored)
         if self._faults:
             return _outcome(self._faults[0])
-        if self.policy.judge and resources.in_use:
+        if self._policy.judge and resources.in_use:
             return resources.outcome()
         return Outcome(protocol.FRESH)
 
 
 def _outcome(fault: Fault | None) -> Outcome:
     if fault:
-        return Outcome(protocol.FAILED, fault.text, fault.detail, misfit=fault.kind == "misfit")
+        return Outcome(protocol.FAILED, fault.text, fault.detail, kind=fault.kind)
     return Outcome(protocol.FRESH)
 
 
@@ -429,85 +457,3 @@ def _crashed(exc: Exception) -> Outcome:
 
 def _now() -> str:
     return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
-
-
-# The order of the refreshes.
-
-
-class Run:
-    """One refresh, and those who wait for it."""
-
-    def __init__(self) -> None:
-        self.flags: set[str] = set()
-        self.waiters: list[Waiter] = []
-        self.superseded = False
-
-
-class Queue:
-    """Calls ``start(run)`` for each run; the owner answers with ``claim`` and ``finish``.
-
-    It does no I/O, and knows nothing of Salt.
-
-    1. A request is answered by a run that starts after it, never by one already in flight.
-    2. Requests that arrive during a run share the next one, with the union of their flags.
-    3. The next run waits for the current one, but no longer than ``PATIENCE``: a request to a
-       master that died holds on for minutes, and must not hold up the ones after it is back.
-    4. A run may store its pillar only if no later run has. Storing takes over the waiters of the
-       earlier runs, so a late answer can neither undo a success nor leave anyone waiting.
-    """
-
-    def __init__(
-        self, start: Callable[[Run], object], later: Callable[[float, Callable[[], None]], object]
-    ) -> None:
-        self._start = start
-        self._later = later
-        self._next = Run()
-        self._running: list[Run] = []
-        self._blocker: Run | None = None
-
-    @property
-    def waiting(self) -> int:
-        return sum(len(run.waiters) for run in (*self._running, self._next))
-
-    def submit(self, flags: Iterable[str], waiter: Waiter) -> None:
-        self._next.flags.update(flags)
-        self._next.waiters.append(waiter)
-        self._advance()
-
-    def claim(self, run: Run) -> bool:
-        """Tell whether *run* may store the pillar that it has just received."""
-        if run.superseded:
-            return False
-        while self._running[0] is not run:
-            earlier = self._running.pop(0)
-            earlier.superseded = True
-            run.waiters += earlier.waiters
-            earlier.waiters = []
-        return True
-
-    def finish(self, run: Run, outcome: Outcome) -> None:
-        if run.superseded:
-            return
-        self._running.remove(run)
-        waiters = run.waiters
-        run.waiters = []
-        for waiter in waiters:
-            waiter(outcome)
-        self._unblock(run)
-
-    def _unblock(self, run: Run) -> None:
-        if self._blocker is run:
-            self._blocker = None
-            self._advance()
-
-    def _advance(self) -> None:
-        if self._blocker is not None or not self._next.waiters:
-            return
-        run = self._next
-        self._next = Run()
-        # This run may end up answering the waiters of those that it overtakes.
-        run.flags.update(*(earlier.flags for earlier in self._running))
-        self._running.append(run)
-        self._blocker = run
-        self._later(PATIENCE, lambda: self._unblock(run))
-        self._start(run)

@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import collections
 import logging
+import math
 import os
 import re
+import weakref
 from collections.abc import Callable
 from typing import cast
 
@@ -22,7 +24,8 @@ from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_minion as private
 from ._saltutil_core_changes import changed_keys, dropped_keys, fingerprint, only_fields, snapshot
 from ._saltutil_core_protocol import Done, EventData, Hello, Master, Opts, Outcome, Request
-from ._saltutil_daemon_connection import Connection, Policy, Superseded
+from ._saltutil_daemon_connection import RESEND_GRAINS, Connection, Superseded
+from ._saltutil_daemon_queue import Policy
 from ._saltutil_salt_imports import renew_imports, restart_needed
 from ._saltutil_salt_loader import unmet_matches
 from ._saltutil_salt_minion import gen, record
@@ -57,6 +60,15 @@ def _remove_install_entries(manager: MinionManager) -> None:
                 del entries[name]
 
 
+class _Call:
+    """A job's request, for as long as some connection works on it."""
+
+    def __init__(self, data: EventData, minions: list[Minion]) -> None:
+        self.data = data
+        self.has_left = False
+        self.stale = list(minions)  # The connections that do not have its code and grains yet.
+
+
 class Hook:
     """Is in force from its creation until ``remove``. After that, its wrappers only pass on."""
 
@@ -70,6 +82,8 @@ class Hook:
         self._manager = manager
         self._keep_option = keep_option
         self._connections: dict[Minion, Connection] = {}
+        self._calls: weakref.WeakValueDictionary[str, _Call] = weakref.WeakValueDictionary()
+        self._is_current = True
         self._outbox: collections.deque[tuple[str, EventData]] = collections.deque()
         ours: private.Methods = {
             "handle_event": self._handle_event,
@@ -131,21 +145,20 @@ class Hook:
             judge=keep,
             strict=keep,
             keep=keep,
-            eager=True,
         )
 
     def _request_policy(self, minion: Minion, request: Request) -> Policy:
         waits = "notify" not in request
-        keep = request.get("keep", self._keep_option(minion.opts))
+        option = request.get("keep", self._keep_option(minion.opts))
+        keep = waits if option is None else bool(option)
         return Policy(
             force_refresh=bool(request.get("force_refresh")),
             clean_cache=bool(request.get("clean_cache")),
             judge=True,
             strict=not request.get("lenient"),
-            keep=waits if keep is None else bool(keep),
-            # With several masters, the call can succeed although this one's is down.
-            eager=not waits or len(self._manager.minions) > 1,
-            guards=tuple(request.get("guards", ())),
+            keep=keep,
+            staged=keep and waits and not request.get("at_once"),
+            guards=frozenset(request.get("guards", ())),
         )
 
     def _leave_if_uninstalled(self) -> None:
@@ -184,19 +197,29 @@ class Hook:
             return
         if "proxy_target" in data:
             minions = [minions[0].deltaproxy_objs[data["proxy_target"]]]
-        if tag == protocol.INSTALL_LOAD and data.get("build") != self.build and not self.busy():
-            grains = minions[0].opts["grains"]
-            private.reload_with(minions[0], self._stock["module_refresh"], grains)
-            # Looking the function up loads the files now on disk, and they take over.
-            if "saltutil.refresh_pillar" not in minions[0].functions:
-                log.warning("The minion cannot load saltutil; the old hook stays")
+        if tag == protocol.INSTALL_LOAD and data.get("build") != self.build:
+            self._make_way(minions[0])
         elif tag == protocol.PROBE:
             self._publish(protocol.HELLO, protocol.stamped(self._hello(minions, data), data["id"]))
         elif tag == protocol.SUSPECT and data.get("protocol") == protocol.VERSION:
             record(minions[data["slot"]])["suspect"] = True
+        elif tag == protocol.WITHDRAW and (call := self._calls.get(data["id"])):
+            call.has_left = True
         elif tag == protocol.REQUEST:
+            call = _Call(data, minions)
+            self._calls[data["id"]] = call
             for connection_index, minion in enumerate(minions):
-                gen.convert_yielded(self._serve(data, connection_index, minion))
+                gen.convert_yielded(self._serve(call, connection_index, minion))
+
+    def _make_way(self, minion: Minion) -> None:
+        """Let the build that is on disk take over, unless callers still wait for this one."""
+        self._is_current = not self.busy()
+        if not self._is_current:
+            return
+        private.reload_with(minion, self._stock["module_refresh"], minion.opts["grains"])
+        # Looking the function up loads the files now on disk, and they take over.
+        if "saltutil.refresh_pillar" not in minion.functions:
+            log.warning("The minion cannot load saltutil; the old hook stays")
 
     def _hello(self, minions: list[Minion], probe: EventData) -> Hello:
         masters: list[Master] = []
@@ -219,6 +242,8 @@ class Hook:
             pid=os.getpid(),
             masters=masters,
             absent=self._absent([master["name"] for master in masters]),
+            build=self.build,
+            is_current=self._is_current,
         )
 
     def _absent(self, connected: list[str]) -> list[str]:
@@ -231,12 +256,13 @@ class Hook:
         bare = {name: re.sub(r"[][]", "", f"{name}:") for name in configured}
         return [name for name in configured if not bare[name].startswith(spellings)]
 
-    async def _serve(self, data: EventData, connection_index: int, minion: Minion) -> None:
+    async def _serve(self, call: _Call, connection_index: int, minion: Minion) -> None:
+        data = call.data
         request = cast(Request, data)
         master = str(minion.opts["master"])
         done = Done(slot=connection_index, name=master, outcome="", cause=None, changed={})
         try:
-            outcome = _refusal(data) or await self._refresh(minion, request, data["id"], done)
+            outcome = _refusal(data) or await self._refresh(minion, call, done)
         except Exception as exc:
             log.exception("The saltutil-wait hook could not serve a request")
             outcome = Outcome(protocol.FAILED, f"the hook raised {type(exc).__name__}")
@@ -245,7 +271,8 @@ class Hook:
         if outcome.outcome != protocol.FRESH:
             done["unchanged"] = outcome.unchanged
             done["unmet"] = list(outcome.unmet)
-            done["misfit"] = outcome.misfit
+            done["misfit"] = outcome.kind == "misfit"
+            done["kind"] = outcome.kind
         if "notify" not in request:  # Only a waiting caller may see the master's own text.
             done["detail"] = outcome.detail
         self._publish(protocol.DONE, protocol.stamped(done, data["id"]))
@@ -253,22 +280,25 @@ class Hook:
         if isinstance(request.get("notify"), str):
             await self._notify(minion, request["notify"], outcome)
 
-    async def _refresh(
-        self, minion: Minion, request: Request, request_id: str, done: Done
-    ) -> Outcome:
+    async def _refresh(self, minion: Minion, call: _Call, done: Done) -> Outcome:
         """Carry out a request, and put what it asks to be told into *done*."""
-        policy = self._request_policy(minion, request)
+        request = cast(Request, call.data)
         connection = self._connection(minion)
+        if request.get("resend_grains"):
+            return await connection.refresh_pillar(RESEND_GRAINS)
+        policy = self._request_policy(minion, request)
         old_code = renew_imports(minion.opts)
         if request.get("same_grains"):
-            connection.reload_code()
+            connection.follow_undo(request.get("installed_at", math.inf))
             return Outcome(protocol.FRESH)
         wants_code = (request.get("new_code") or policy.force_refresh) and "notify" not in request
         if wants_code and (cause := old_code or restart_needed(minion.opts)):
             return Outcome(protocol.FAILED, cause)
         before = snapshot(minion.opts) if request.get("details") else None
-        outcome = await connection.refresh(request["steps"], policy)
+        outcome = await connection.refresh(request["steps"], policy, lambda: call.has_left)
         if outcome.outcome == protocol.FRESH:
+            if policy.staged and protocol.PILLAR in request["steps"]:
+                self._reload_the_others(minion, call, policy)
             done["unmet"] = unmet_matches(minion.opts, request.get("expect", []))
             if before is not None:
                 after = only_fields(snapshot(minion.opts), connection.sent_fields)
@@ -276,9 +306,20 @@ class Hook:
                 done["changed"] = changed
                 done["dropped"] = dropped_keys(changed, after)
             if request.get("fingerprint"):
-                key = private.digest_key(minion.opts, request_id)
+                key = private.digest_key(minion.opts, call.data["id"])
                 done["fingerprint"] = fingerprint(minion.opts.get("pillar"), key)
         return outcome
+
+    def _reload_the_others(self, fresh: Minion, call: _Call, policy: Policy) -> None:
+        """Give the other connections the code and the grains that one of them has found good.
+
+        The call can succeed although their masters are down, and then no pillar ever comes.
+        """
+        others = [minion for minion in call.stale if minion is not fresh]
+        call.stale = []
+        for minion in others:
+            self._connection(minion).reload_modules(policy)
+            minion.matchers_refresh()
 
     async def _notify(self, minion: Minion, function: str, outcome: Outcome) -> None:
         event = protocol.master_event(minion.opts["id"], function, outcome.cause)

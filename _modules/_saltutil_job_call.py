@@ -44,8 +44,7 @@ def run(invocation: Invocation) -> object:
         contract.require(*_needs(invocation, job))
         if not settings.wait:
             return _start(invocation, job)
-        with WaitingCall(invocation, job) as call:
-            result = call.run()
+        result = _wait(invocation, job)
     except SaltInvocationError:
         raise
     except Exception as exc:
@@ -59,13 +58,31 @@ def run(invocation: Invocation) -> object:
             raise
         # A rollout passes the text on to its result and its events.
         if settings.served is not None:
-            raise CommandExecutionError(failure.public) from None
+            raise CommandExecutionError(failure.public) from exc
         if str(failure) != failure.public:
             keep_render_errors_out_of_logs()
         raise CommandExecutionError(str(failure)) from exc
     if settings.notify:
         _notify_master(invocation, job, None)
     return result
+
+
+def _wait(invocation: Invocation, job: Job) -> object:
+    settings = invocation.settings
+    with WaitingCall(invocation, job) as call:
+        try:
+            return call.run()
+        except CommandExecutionError as exc:
+            if not settings.on_the_side:
+                raise
+            # Such as grains.setval, which has done its own work by now, and would pass on stock
+            # Salt. The pillar may be broken only until the next state has set another grain.
+            cause = Failure.of(exc).public
+            log.error("Going on, although saltutil.%s has failed: %s", invocation.name, cause)
+        if call.has_asked_daemon:
+            return call.result_so_far
+    plain = invocation._replace(settings=settings._replace(wait=False, lenient=False))
+    return _start(plain, job)
 
 
 def _needs(invocation: Invocation, job: Job) -> Iterator[contract.Capability]:
@@ -161,7 +178,7 @@ def _hand_over(invocation: Invocation, job: Job, request: Request) -> bool:
     if link is None:
         return False
     with contextlib.closing(link):
-        link.ensure_hook()
+        link.ensure_hook(of_any_build=True)  # Every release serves a request like this one.
         link.request(request)
     return True
 

@@ -32,15 +32,18 @@ _ROUNDS = 5
 _FIRST_WITH_RELOAD = 2
 _MAX_SILENCE = 4.0
 _STATUS_TIMEOUT = 5
+_SILENT_DAEMON = (
+    "the minion daemon, which runs but does not answer: it is frozen, busy, or not yet connected "
+    "to a master"
+)
 
 
 class Refused(Failure):
     """The daemon has answered that its refresh failed."""
 
-    def __init__(self, faults: list[Fault], answers: list[Done], connections: int) -> None:
+    def __init__(self, faults: list[Fault], answers: list[Done]) -> None:
         super().__init__(faults)
-        # The hook of an earlier release says neither.
-        self.unchanged = sum(each.get("unchanged", False) for each in answers) == connections
+        self.unchanged = all(each.get("unchanged") for each in answers)
         self.unmet = [match for each in answers for match in each.get("unmet", ())]
 
 
@@ -85,6 +88,8 @@ class Link:
     hello: Hello  # The hook's, once ensure_hook has returned.
 
     def __init__(self, opts: Opts, deadline: Deadline) -> None:
+        self.has_asked = False
+        self.may_still_land = False  # Some connection has not answered the latest request.
         self._opts = copy_opts(opts)
         self._deadline = deadline
         self._hooked = False
@@ -95,6 +100,7 @@ class Link:
         self.check = self._bus.check
 
     def close(self) -> None:
+        self._withdraw()
         self._sender.close()
         self._bus.close()
 
@@ -105,7 +111,7 @@ class Link:
 
     def probe(self, snapshot: bool = False) -> Hello | None:
         """Return the hook's hello, or None from a daemon without the hook."""
-        self._id = uuid.uuid4().hex
+        self._begin_exchange()
         self._send(self._probe_event(snapshot))
         return self._greeting(self._deadline.left, None)
 
@@ -121,7 +127,9 @@ class Link:
         connection = (named or hello["masters"])[0]
         return connection.get("snapshot")
 
-    def ensure_hook(self, before_reload: Callable[[], None] | None = None) -> None:
+    def ensure_hook(
+        self, before_reload: Callable[[], None] | None = None, of_any_build: bool = False
+    ) -> None:
         """Return once the hook has said hello, installing it if need be."""
         if self._hooked:
             return
@@ -130,6 +138,7 @@ class Link:
         if getattr(installed_hook(), "build", None) == __package__:
             round_ = None
         silence = 1.0
+        waiting_for = _SILENT_DAEMON
         while self._deadline.left:
             self._send(*self._install_events(round_), self._probe_event())
             try:
@@ -137,8 +146,15 @@ class Link:
             except TimeoutError:  # It is busy, or not ready yet and dropping events.
                 silence = min(silence * 2, _MAX_SILENCE)
                 continue
-            if hello is not None:
+            if hello is not None and (of_any_build or _is_up_to_date(hello)):
                 return self._accept(hello)
+            if hello is not None:
+                # It would ignore whatever this job asks that is new to it. Once its own callers
+                # have their answers, the same events make it give way.
+                waiting_for = f"the busy hook of release {hello.get('release')} to give way"
+                round_ = 0
+                time.sleep(self._deadline.tick)
+                continue
             round_ = 0 if round_ is None else round_ + 1
             try:
                 if round_ == _FIRST_WITH_RELOAD and before_reload is not None:
@@ -152,10 +168,7 @@ class Link:
             except CommandExecutionError:
                 self._remove_entry()
                 raise
-        raise self._deadline.expired(
-            "the minion daemon, which runs but does not answer: it is frozen, busy, or not yet "
-            "connected to a master"
-        )
+        raise self._deadline.expired(waiting_for)
 
     def master_address(self) -> dict[str, str]:
         """Return the options that name one of the daemon's masters: a live one, if it can tell."""
@@ -167,10 +180,12 @@ class Link:
         return self.outcomes(origin)
 
     def request(self, request: Request) -> None:
-        self._id = uuid.uuid4().hex  # A late answer to an earlier request must not count.
+        self._begin_exchange()
         if not self._send((protocol.REQUEST, request)):
             self.check()
             raise CommandExecutionError("the minion daemon does not take events")
+        self.has_asked = True
+        self.may_still_land = "notify" not in request
 
     def outcomes(self, origin: str | None) -> list[Done]:
         """Wait for the answer of every connection whose master lives; raise unless all is well.
@@ -186,8 +201,9 @@ class Link:
             tag, data = self._bus.read(self._deadline.tick) or ("", {})
             if data.get("id") == self._id and tag == protocol.DONE:
                 answers[data["slot"]] = cast(Done, data)
+                self.may_still_land = len(awaited) > 1
                 if faults := failure(answers, needed):
-                    raise Refused(faults, list(answers.values()), len(masters))
+                    raise Refused(faults, list(answers.values()))
                 continue
             if data.get("id") == self._id:
                 loop_turns = True
@@ -206,9 +222,16 @@ class Link:
         cause = "which is slow or down"
         if blocked:
             cause = "while the daemon was busy, most likely reading slow grains"
-        return self._deadline.expired(
-            f"the minion's refresh from master {masters}, {cause}. The refresh may still land"
-        )
+        return self._deadline.expired(f"the minion's refresh from master {masters}, {cause}")
+
+    def _begin_exchange(self) -> None:
+        self._withdraw()
+        self._id = uuid.uuid4().hex  # A late answer to an earlier message must not count.
+
+    def _withdraw(self) -> None:
+        if self.may_still_land:
+            self._send((protocol.WITHDRAW, {}))
+        self.may_still_land = False
 
     def _skipped(self, awaited: list[int], alive: set[int]) -> dict[int, Done]:
         skipped = {}
@@ -290,6 +313,11 @@ class Link:
         return self._sender.fire((tag, protocol.stamped(data, self._id)) for tag, data in events)
 
 
+def _is_up_to_date(hello: Hello) -> bool:
+    """The files on disk may be newer than this job's, if another sync has just replaced them."""
+    return hello.get("build") == __package__ or hello.get("is_current", False)
+
+
 def needed_connections(masters: Sequence[Master], origin: str | None) -> list[int]:
     """Return the indexes of the connections of which one must become fresh."""
     everyone = list(range(len(masters)))
@@ -307,14 +335,17 @@ def failure(answers: Mapping[int, Done], needed: list[int]) -> list[Fault]:
     down = [index for index in answers if answers[index]["outcome"] == protocol.UNREACHABLE]
     if set(needed) <= set(down):
         lost += [answers[index] for index in needed]
-    faults = []
-    for each in lost:
-        master = f"master {each['name']}: "
-        fault = Fault(f"{master}{each['cause']}", "misfit" if each.get("misfit") else "other")
-        if detail := each.get("detail"):
-            fault = Fault(fault.text, "pillar", master + detail)
-        faults.append(fault)
-    return faults
+    return [_fault_in(answer) for answer in lost]
+
+
+def _fault_in(answer: Done) -> Fault:
+    """Name the master only where it has a part in the failure. Grains are the minion's own."""
+    kind = answer.get("kind", "other")
+    cause = str(answer["cause"])
+    if kind != "pillar" and answer["outcome"] != protocol.UNREACHABLE:
+        return Fault(cause, kind)
+    master = f"master {answer['name']}: "
+    return Fault(master + cause, kind, master + (answer.get("detail") or cause))
 
 
 def reason_to_skip(master: Master, seen_alive: bool, time_is_up: bool) -> str | None:

@@ -5,6 +5,7 @@ Fetching changes nothing, so a call that fails leaves the job as it was. The job
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,11 +14,11 @@ from salt.exceptions import CommandExecutionError
 from salt.loader.lazy import LazyLoader
 
 from . import _saltutil_core_protocol as protocol
-from ._saltutil_core_changes import changed_keys, fingerprint, snapshot
+from ._saltutil_core_changes import changed_keys, differs, fingerprint, snapshot
 from ._saltutil_core_faults import Failure
 from ._saltutil_core_protocol import Changes, Done, Grains, Opts, Pillar, Request
 from ._saltutil_core_timebox import Deadline
-from ._saltutil_job_link import Link
+from ._saltutil_job_link import Link, open_link
 from ._saltutil_salt_code import Tree
 from ._saltutil_salt_grains import Reading, Settling, read_grains
 from ._saltutil_salt_imports import renew_imports, restart_needed
@@ -26,6 +27,7 @@ from ._saltutil_salt_master import (
     as_secret,
     compile_views,
     grains_for_job,
+    has_master,
     settle,
     source_name,
 )
@@ -33,6 +35,8 @@ from ._saltutil_salt_stack import Caller, View
 from ._saltutil_sync_candidate import READING_GRAINS
 
 log = logging.getLogger(__name__)
+
+_ONLY_THE_DAEMON = "The minion daemon has got the new data, but this job has not"
 
 
 class Refreshed(NamedTuple):
@@ -54,6 +58,8 @@ class Job:
     def __init__(self, opts: Opts, proxy: object, deadline: Deadline) -> None:
         self.caller = Caller(opts)
         self.deadline = deadline
+        # The master targets by the grains of its last compile, and these have not gone live.
+        self.master_has_other_grains = False
         self._opts = opts
         self._proxy = proxy if isinstance(proxy, LazyLoader) else None
         self._scopes = self.caller.continuing
@@ -116,9 +122,34 @@ class Job:
         for answer in answers:
             if answer["outcome"] != protocol.FRESH:
                 log.warning("Master %s was left out: %s", answer["name"], answer["cause"])
+        if compiles(request):
+            self.master_has_other_grains = False
         changes = [answer["changed"] for answer in answers]
         changes += self._switch(data, request)
         return Refreshed(answers, changes)
+
+    def resend_grains(self) -> None:
+        """See to it that the master holds the minion's grains, and not those of a trial."""
+        if not self.master_has_other_grains or not has_master(self._opts):
+            return
+        self.master_has_other_grains = False
+        # After a timeout there is still a moment to ask the daemon, but none to wait for it.
+        deadline = Deadline(max(self.deadline.left, 1))
+        link = open_link(self._opts, deadline, self.caller.in_daemon)
+        if link is None:
+            held = self._opts["grains"]
+            views = [self.caller.outside.view()]
+            deadline.run(
+                lambda: compile_views(self._opts, held, views, clean_cache=True),
+                f"{source_name(self._opts)}, which is slow or down",
+            )
+            return
+        # Only the daemon knows which grains it holds by now.
+        with contextlib.closing(link):
+            link.ensure_hook()
+            link.request(Request(steps=[protocol.PILLAR], resend_grains=True))
+            if self.deadline.left:
+                link.outcomes(self.origin)
 
     def _fetch_beside_daemon(self, link: Link, request: Request) -> tuple[Compiled, list[Done]]:
         """Refresh both, so that the master ends up targeting by the daemon's pillar.
@@ -133,7 +164,8 @@ class Job:
         except CommandExecutionError:
             # Ask the daemon anyway, so that hook_status reports the kept grains.
             if self.deadline.left:
-                steps = [protocol.MODULES] if request["keep"] else request["steps"]
+                is_staged = request["keep"] and not request["at_once"]
+                steps = [protocol.MODULES] if is_staged else request["steps"]
                 link.refresh({**request, "steps": steps}, self.origin)
             raise
         if self.has_own_pillarenv or not compiles(request):
@@ -143,11 +175,11 @@ class Job:
         link.request({**request, "fingerprint": True})
         try:
             data = self._fetch_pillars(settling, request, link)
-        except CommandExecutionError:
-            # Wait for the daemon anyway, so that hook_status reports the kept pillar.
-            if self.deadline.left:
-                link.outcomes(self.origin)
-            raise
+        except CommandExecutionError as exc:
+            if not self.deadline.left:
+                raise
+            link.outcomes(self.origin)  # This raises if the daemon has failed too, as is usual.
+            raise Failure(Failure.of(exc).faults, [_ONLY_THE_DAEMON]) from exc
         first = link.outcomes(self.origin)
         if fingerprint(data.last, link.key) in [answer.get("fingerprint") for answer in first]:
             return data, first
@@ -171,6 +203,7 @@ class Job:
         views = self.views()
 
         def compile_from(grains: Grains) -> Compiled:
+            self.master_has_other_grains |= differs("grains", self._opts["grains"], grains)
             return self.deadline.run(
                 lambda: compile_views(self._opts, grains, views, request["clean_cache"]),
                 f"this job's pillar from {source_name(self._opts)}, which is slow or down",

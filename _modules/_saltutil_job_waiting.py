@@ -23,15 +23,14 @@ from salt.exceptions import CommandExecutionError, SaltInvocationError
 from . import _saltutil_core_expect as expect
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_contract as contract
-from ._saltutil_core_changes import changed_keys, dropped_keys, snapshot
+from ._saltutil_core_changes import snapshot
 from ._saltutil_core_faults import Failure, Fault
-from ._saltutil_core_protocol import Changes, Done, Request, Snapshot
+from ._saltutil_core_protocol import Request, Snapshot
 from ._saltutil_core_timebox import Timeout
 from ._saltutil_job_link import Link, Refused, open_link
-from ._saltutil_job_plan import CallPlan, joined
-from ._saltutil_job_update import Job, Refreshed, compiles, reads_grains
-from ._saltutil_salt_code import Tree
-from ._saltutil_salt_grains import volatile_grains
+from ._saltutil_job_plan import CallPlan
+from ._saltutil_job_report import Report
+from ._saltutil_job_update import Job, compiles, reads_grains
 from ._saltutil_salt_loader import unmet_matches, why_hopeless
 from ._saltutil_salt_master import Compiled, source_name
 from ._saltutil_salt_stack import View
@@ -39,12 +38,9 @@ from ._saltutil_sync_candidate import Candidate, Question, Verdict
 from ._saltutil_sync_install import Overtaken
 
 if TYPE_CHECKING:
-    from .saltutil import Invocation, Settings
+    from .saltutil import Invocation
 
 log = logging.getLogger(__name__)
-
-# These differ between the daemon and a salt-call in somebody's shell.
-_SHELL_GRAINS = "cwd gid groupname locale_info path pythonexecutable shell systempath uid username"
 
 
 class _Moved(Exception):
@@ -152,6 +148,8 @@ class WaitingCall(contextlib.ExitStack):
         self._matches = expect.matches(self._settings.expect)
         self._moves = Moves()
         self._report = Report(self._settings, job)
+        self._link: Link | None = None
+        self._is_refreshing = False  # The latest attempt has got past its conditions.
 
     def run(self) -> object:
         """Return once the change is live and every condition holds."""
@@ -159,10 +157,27 @@ class WaitingCall(contextlib.ExitStack):
         try:
             self._repeat_until_met()
         except CommandExecutionError as exc:
-            if not self._report.has_installed:
+            failure = Failure.of(exc)
+            if not (changed := self._what_may_have_changed()):
                 raise
-            raise Failure(Failure.of(exc).faults, ["The new files are installed"]) from exc
+            raise Failure(failure.faults, [*failure.sequel, *changed]) from exc
         return self._report.result()
+
+    @property
+    def has_asked_daemon(self) -> bool:
+        return self._link is not None and self._link.has_asked
+
+    @property
+    def result_so_far(self) -> object:
+        return self._report.result()
+
+    def _what_may_have_changed(self) -> list[str]:
+        sentences = []
+        if self._link is not None and self._link.may_still_land:
+            sentences.append("The refresh may still land")
+        if self._report.has_installed:
+            sentences.append("The new files are installed")
+        return sentences
 
     def _repeat_until_met(self) -> None:
         began = self._deadline.elapsed
@@ -177,6 +192,8 @@ class WaitingCall(contextlib.ExitStack):
             try:
                 unmet = self._attempt(repeat=True)
             except Timeout as exc:
+                if self._is_refreshing:
+                    raise
                 raise expired from exc
 
     def _prepare(self) -> None:
@@ -200,7 +217,20 @@ class WaitingCall(contextlib.ExitStack):
             time.sleep(self._deadline.left)
 
     def _attempt(self, repeat: bool) -> list[str]:
-        """Go through the steps with a plan that holds. Return the conditions that are unmet."""
+        """Go through the steps once. Return the conditions that are unmet."""
+        self._is_refreshing = False
+        try:
+            unmet = self._steps_until_a_plan_holds(repeat)
+        except CommandExecutionError:
+            try:
+                self._job.resend_grains()
+            except CommandExecutionError as exc:  # The caller gets the first cause.
+                log.error("The master may target this minion by grains that it lacks: %s", exc)
+            raise
+        self._job.resend_grains()
+        return unmet
+
+    def _steps_until_a_plan_holds(self, repeat: bool) -> list[str]:
         self._moves.begin_again()
         while True:
             plan = CallPlan(self._invocation, self._job.caller, self._deadline, self._moves.latest)
@@ -231,11 +261,16 @@ class WaitingCall(contextlib.ExitStack):
             # The daemon compiles its own pillar, and a flaky source may give it another.
             attempt.request["guards"] = expect.about_data(self._matches)
 
+        self._is_refreshing = True
+        if attempt.request["steps"]:
+            # Before the install, which may replace or remove the files that this hook is made of.
+            self._hooked_daemon()
+        installed_at = time.monotonic()
         faults += self._install(attempt, verdict)
         try:
             self._refresh(attempt, verdict)
         except CommandExecutionError as exc:
-            return self._after_failed_refresh(plan, verdict, faults, exc)
+            return self._after_failed_refresh(plan, verdict, faults, exc, installed_at)
         self._report.add_install(plan, verdict)
         if faults:
             raise Failure(faults)
@@ -257,6 +292,7 @@ class WaitingCall(contextlib.ExitStack):
         request["clean_cache"] |= repeat
         request["keep"] = self._keeps
         request["lenient"] = self._settings.lenient
+        request["at_once"] = self._settings.on_the_side
         request["expect"] = self._matches
         request["details"] = self._settings.details
         # Reaching for the daemon changes nothing, and finds what would fail after the install.
@@ -282,11 +318,17 @@ class WaitingCall(contextlib.ExitStack):
                 "This proxy's connection cannot go into another process. So only the imports of "
                 "the new modules are judged before they are installed."
             )
-        verdict = attempt.candidate.judge(question)
+        verdict = self._ask(attempt.candidate, question)
         if verdict.faults and not verdict.data and not attempt.candidate.tree.is_live:
             verdict = self._retreat(question, verdict)
         attempt.plan.sync.workspace.check()
         return self._moves.follow(attempt.plan, verdict)
+
+    def _ask(self, candidate: Candidate, question: Question) -> Verdict:
+        try:
+            return candidate.judge(question)
+        finally:
+            self._job.master_has_other_grains |= candidate.has_sent_other_grains
 
     def _retreat(self, question: Question, refused: Verdict) -> Verdict:
         """See by the live code whether the new pillar takes the minion away from broken code."""
@@ -294,7 +336,8 @@ class WaitingCall(contextlib.ExitStack):
         pillar_is_broken = any(fault.kind == "pillar" for fault in refused.faults)
         if not in_a_branch or not question.views or pillar_is_broken:
             return refused
-        live = Candidate(self._job.tree()).judge(question._replace(forms=(), pushed=(), names=()))
+        about_data = question._replace(forms=(), pushed=(), names=())
+        live = self._ask(Candidate(self._job.tree()), about_data)
         if live.environments in (None, question.environments):
             return refused
         return live
@@ -304,15 +347,14 @@ class WaitingCall(contextlib.ExitStack):
         if not plan.sync.changed_modules or not self._keeps:
             return Failure(faults)
         sequel = ["So nothing was installed"]
-        if any(fault.kind == "file" for fault in faults):
-            sequel.append("Mend each file that is named, or leave it out with extmod_blacklist")
-        if len(plan.sync.forms) == 1:
+        kinds = {fault.kind for fault in faults}
+        if "file" in kinds:
+            sequel.append("Fix each file that is named, or leave it out with extmod_blacklist")
+        if "file" in kinds and len(plan.sync.forms) == 1:
             sequel.append("If the push changes other module types too, use sync_all")
-        if self._settings.served is None:  # A rollout takes neither.
-            sequel.append(
-                "To install it regardless, use wait=False, or the option "
-                "saltutil.keep_last_good: False"
-            )
+        # A plain sync would fail too on any other cause. And a rollout has no plain form.
+        if kinds <= {"file", "pillar"} and self._settings.served is None:
+            sequel.append("To install it regardless, use wait=False")
         return Failure(faults, sequel)
 
     def _held_by_daemon(self) -> tuple[Snapshot, bytes]:
@@ -327,8 +369,7 @@ class WaitingCall(contextlib.ExitStack):
         if held is None:
             self._hooked_daemon()
             held = link.snapshot(str(self._opts["master"]))
-        if held is None:
-            raise CommandExecutionError("the daemon's hook is of an older release; call again")
+        assert held is not None  # The hook of this build always has one.
         return held, link.key
 
     # Step 3.
@@ -336,8 +377,6 @@ class WaitingCall(contextlib.ExitStack):
     def _install(self, attempt: Attempt, verdict: Verdict) -> list[Fault]:
         """Change the files. Return what has gone wrong in that."""
         sync = attempt.plan.sync
-        if attempt.request["steps"] and sync.uninstalls:
-            self._hooked_daemon()  # The daemon can load the hook only while its files exist.
         earlier_errors = len(sync.errors)
         if self._keeps:
             sync.back_up()
@@ -362,12 +401,19 @@ class WaitingCall(contextlib.ExitStack):
         self._report.add_refresh(self._job.refresh(self._hooked_daemon(), attempt.request, data))
 
     def _after_failed_refresh(
-        self, plan: CallPlan, verdict: Verdict, faults: list[Fault], error: Exception
+        self,
+        plan: CallPlan,
+        verdict: Verdict,
+        faults: list[Fault],
+        error: Exception,
+        installed_at: float,
     ) -> list[str]:
         """Put the old files back if the daemon has kept what it had. Raise, or return the unmet."""
-        faults = [*faults, *Failure.of(error).faults]
+        failure = Failure.of(error)
+        faults = [*faults, *failure.faults]
         refused = error if isinstance(error, Refused) else None
-        is_as_it_was = bool(refused and refused.unchanged and self._keeps and self._take_back(plan))
+        may_undo = refused is not None and refused.unchanged and self._keeps
+        is_as_it_was = may_undo and self._take_back(plan, installed_at)
         if not is_as_it_was:
             self._report.add_install(plan, verdict)
         if refused and (unmet := [each for each in self._matches if each in refused.unmet]):
@@ -376,25 +422,26 @@ class WaitingCall(contextlib.ExitStack):
             raise self._refusal(plan, faults) from error
         if isinstance(error, Timeout):
             raise error
-        raise Failure(faults) from error
+        raise Failure(faults, failure.sequel) from error
 
-    def _take_back(self, plan: CallPlan) -> bool:
+    def _take_back(self, plan: CallPlan, installed_at: float) -> bool:
         if not plan.sync.changed_modules:
             return not plan.has_copied
         if not plan.sync.undo():
             return False
         # To read its grains, the daemon has imported some of the new code.
         assert self._daemon is not None
-        self._daemon.refresh(Request(steps=[protocol.MODULES], same_grains=True), self._job.origin)
+        request = Request(steps=[protocol.MODULES], same_grains=True, installed_at=installed_at)
+        self._daemon.refresh(request, self._job.origin)
         return True
 
     @functools.cached_property
     def _daemon(self) -> Link | None:
         """Return the link to the daemon, which may have no hook yet, or None without a daemon."""
-        link = open_link(self._opts, self._deadline, self._job.caller.in_daemon)
-        if link is not None:
-            self.callback(link.close)
-        return link
+        self._link = open_link(self._opts, self._deadline, self._job.caller.in_daemon)
+        if self._link is not None:
+            self.callback(self._link.close)
+        return self._link
 
     def _hooked_daemon(self) -> Link | None:
         if self._daemon is not None:
@@ -416,128 +463,6 @@ class WaitingCall(contextlib.ExitStack):
             denied.update(unmet_matches(self._opts, self._matches))
         if not self._job.has_own_pillar:
             for answer in fresh:
-                # A hook of the first release does not judge, which is no sign that they hold.
-                denied.update(answer.get("unmet", self._matches))
+                denied.update(answer["unmet"])
         missing = [each for each in verdict.unmet if each not in self._matches]
         return [*missing, *(each for each in self._matches if each in denied)]
-
-
-class Report:
-    """What the call returns: all that its attempts have done, or what a dry run foresees."""
-
-    def __init__(self, settings: Settings, job: Job) -> None:
-        self.answers: list[Done] = []  # Those of the latest refresh.
-        self.has_installed = False
-        self._settings = settings
-        self._job = job
-        self._result: object = None
-        self._synced: list[str] = []
-        self._removed: list[str] = []
-        self._changes: list[Changes] = []
-        self._dropped: list[Changes] = []
-        self._digests: dict[str, str] = {}
-        self._not_loaded: dict[str, str] = {}
-        self._newly_not_loaded: set[str] = set()
-        self._broken: list[str] = []
-
-    def add_install(self, plan: CallPlan, verdict: Verdict) -> None:
-        self.has_installed |= bool(plan.sync.changed_modules)
-        self._result = joined(self._result, plan.result)
-        self._synced += plan.sync.synced
-        self._removed += plan.sync.removed
-        self._add_code(plan, verdict)
-
-    def add_refresh(self, refreshed: Refreshed) -> None:
-        self.answers = refreshed.answers
-        self._changes += refreshed.changes
-        self._dropped += [answer.get("dropped", {}) for answer in refreshed.answers]
-
-    def add_prediction(
-        self, plan: CallPlan, verdict: Verdict, tree: Tree, held: Snapshot, key: bytes
-    ) -> None:
-        """Name what the call would change in a daemon whose snapshot, by *key*, is *held*."""
-        assert verdict.data is not None  # A dry run always fetches it.
-        future: dict[str, object] = {"grains": verdict.data.grains}
-        if verdict.data.pillars:
-            future["pillar"] = verdict.data.pillars[-1]
-        predicted = snapshot(future, key)
-        changed = changed_keys(held, predicted)
-        if not verdict.data.pillars:
-            changed["pillar"] = []
-        self._dropped.append(dropped_keys(changed, predicted))
-        self._add_code(plan, verdict)
-        grains = changed["grains"]
-        if not self._job.caller.in_daemon:
-            grains = [name for name in grains if name not in _SHELL_GRAINS.split()]
-        prediction: dict[str, object] = {
-            "pillar": changed["pillar"],
-            "grains": self._steady(grains, tree),
-            "modules": sorted({*plan.sync.synced, *plan.sync.changed_modules}),
-        }
-        if self._settings.expect:
-            prediction["unmet"] = list(verdict.unmet)
-        if verdict.newly_not_loaded or verdict.broken:
-            prediction.update(self._loading())
-        self._result = {**prediction, **self._for_a_rollout()}
-
-    def result(self) -> object:
-        if self._settings.dry_run or not self._settings.details:
-            return self._result
-        pillar = {key for change in self._changes for key in change.get("pillar", ())}
-        grains = sorted({key for change in self._changes for key in change.get("grains", ())})
-        try:
-            grains = self._steady(grains, self._job.tree())
-        except CommandExecutionError as exc:  # The refresh itself is live.
-            log.warning("Reporting all grains that differ, volatile ones too: %s", exc)
-        details: dict[str, object] = {
-            # Not "result": Salt would take an empty list of synced modules for a failure.
-            "return": self._result,
-            "seconds": round(self._job.deadline.elapsed, 3),
-            "changed": {"pillar": sorted(pillar), "grains": grains},
-            "synced": self._synced,
-            "removed": self._removed,
-            "masters": {
-                answer["name"]: {"outcome": answer["outcome"], "cause": answer["cause"]}
-                for answer in self.answers
-            },
-        }
-        return {**details, **self._loading(), **self._for_a_rollout()}
-
-    def _add_code(self, plan: CallPlan, verdict: Verdict) -> None:
-        self._digests = plan.digests
-        self._not_loaded = verdict.not_loaded(plan.sync.forms)
-        self._newly_not_loaded.update(verdict.newly_not_loaded)
-        self._broken = verdict.broken
-
-    def _loading(self) -> dict[str, object]:
-        loading: dict[str, object] = {}
-        if self._not_loaded:
-            loading["not_loaded"] = self._not_loaded
-        if new := sorted(self._newly_not_loaded.intersection(self._not_loaded)):
-            loading["newly_not_loaded"] = new
-        return loading
-
-    def _for_a_rollout(self) -> dict[str, object]:
-        """Show which code was synced, and which keys are gone. Only a rollout asks."""
-        if self._settings.served is None:
-            return {}
-        dropped = {}
-        for kind in ("pillar", "grains"):
-            dropped[kind] = sorted({key for each in self._dropped for key in each.get(kind, ())})
-        answer: dict[str, object] = {"dropped": dropped, "broken": self._broken}
-        if self._digests:
-            view = self._job.caller.outside.view()
-            answer["code"] = {
-                "digests": self._digests,
-                "changed": self.has_installed,
-                "saltenv": view.saltenv,
-                "pillarenv": view.pillarenv,
-            }
-        return answer
-
-    def _steady(self, grains: list[str], tree: Tree) -> list[str]:
-        """Leave out the grains that differ on every read. Finding those takes a second."""
-        if not grains or not self._settings.names_grains:
-            return []
-        volatile = tree.run_with_proxy(volatile_grains, waiting_for="the grains")
-        return [name for name in grains if name not in volatile]

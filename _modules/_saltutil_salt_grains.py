@@ -50,6 +50,7 @@ READ_AT = "__saltutil_wait_grains_read_at"
 _SALTS_OWN = os.path.dirname(os.path.realpath(salt.__file__)) + os.sep
 _MAX_FAULTS = 10
 _MAX_COMPILES = 4
+_UNSENDABLE = "the grain {} holds a value that Salt cannot serialise"
 # Sources are named after their modules and functions, which cannot have these names.
 _CONFIG = "the configuration"
 _PROXY = "the proxy"
@@ -161,13 +162,15 @@ def _judge(opts: Opts, watch: _Watch, files: _Files) -> Reading:
     harmless = [each for each in watch.broken if each not in blamed]
     reads_pillar = bool(watch.readers)
     reading = Reading(watch.grains, reads_pillar=reads_pillar, harmless=harmless, time=watch.time)
-    others = [*files.faults, *_unsendable(opts, watch.grains)]
+    unsendable = _unsendable(opts, watch.grains)
+    others = [*files.faults, *(_UNSENDABLE.format(name) for name in unsendable)]
     if lost:
         others += files.suspects
     if not blamed and not others:
         return reading
+    sound = {name: value for name, value in watch.grains.items() if name not in unsendable}
     return reading._replace(
-        grains={**watch.grains, **{name: held[name] for name in lost}},
+        grains={**sound, **{name: held[name] for name in held if name not in sound}},
         fault=_summary([*map(_sentence, blamed), *others], of_a_file=bool(blamed)),
         curable=not others and all(each.module in watch.readers for each in blamed),
         blamed=blamed,
@@ -211,13 +214,13 @@ def _unsendable(opts: Opts, grains: Grains) -> list[str]:
     """Name the grains that would fail every request for a pillar, which carries them."""
     if opts["file_client"] == "local":
         return []
-    faults = []
+    names = []
     for name, value in grains.items():
         try:
             salt.payload.dumps({name: value})
         except (TypeError, ValueError):
-            faults.append(f"the grain {name} holds a value that Salt cannot serialise")
-    return faults
+            names.append(name)
+    return names
 
 
 def _remember(opts: Opts, watch: _Watch, reading: Reading, force: bool) -> None:

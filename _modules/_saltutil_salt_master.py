@@ -42,6 +42,10 @@ _REQUESTS_PER_CHANNEL = 8
 _REREADING = "saltutil_wait_rereads_the_top_file"
 
 
+def has_master(opts: Opts) -> bool:
+    return opts["file_client"] != "local" or bool(opts.get("use_master_when_local"))
+
+
 def source_name(opts: Opts) -> str:
     if opts["file_client"] == "local":
         return "the local file server"

@@ -57,7 +57,6 @@ class Record(TypedDict, total=False):
 
     stored: bool  # The hook has let a pillar in, so an older refresh must not store its own.
     suspect: bool
-    flags: list[str]
     last_refresh: dict[str, str | None]
     kept: dict[str, dict[str, str]]
 

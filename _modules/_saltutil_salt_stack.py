@@ -16,12 +16,14 @@ from salt.loader.lazy import LazyLoader
 from salt.state import BaseHighState, State
 
 from . import _saltutil_salt_contract as contract
+from ._saltutil_core_faults import keep_render_errors_out_of_logs, render_fault
 from ._saltutil_core_protocol import Grains, Opts, Pillar
 from ._saltutil_salt_loader import linked_loaders, rebind, unload
 
 # Where stock saltutil remembers, for the rest of a job, which environments the top file chose.
 TOP_ENVS_KEY = "saltutil._top_file_envs"
 
+_BROKEN_PILLAR = "Pillar failed to render"
 _ENDED = "saltutil_wait_ended"
 _MINIONS = ("salt.minion", "metaproxy.proxy", "metaproxy.deltaproxy")
 # These arguments of a state run limit what it may do, so they bind a run inside it too.
@@ -250,6 +252,12 @@ def rerun(
             concurrent=True,
             queue=False,
         )
+    # The inner run compiles a pillar of its own, and Salt returns that one's errors as they are.
+    if isinstance(states, list) and states and str(states[0]).startswith(_BROKEN_PILLAR):
+        fault = render_fault({"_errors": states[1:]})
+        if fault:
+            keep_render_errors_out_of_logs()
+            states = [fault.detail]
     return {"refresh": refreshed, "states": states}
 
 

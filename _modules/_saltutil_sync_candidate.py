@@ -82,6 +82,7 @@ class Verdict(NamedTuple):
     unmet: Sequence[str] = ()
     newly_not_loaded: Sequence[str] = ()
     reading: Reading = Reading({})
+    sent_other_grains: bool = False
 
     @property
     def broken(self) -> list[str]:
@@ -177,6 +178,8 @@ class Candidate:
 
     def __init__(self, tree: Tree, on_master: bool = False) -> None:
         self.tree = tree
+        # The master targets by the grains of its last compile, even if that was only a trial.
+        self.has_sent_other_grains = False
         self._on_master = on_master
         self._opts = tree.opts
         self._live_trials: dict[str, Trial] = {}
@@ -262,9 +265,18 @@ class Candidate:
     def _examine(
         self, question: Question, modules: list[Module], reading: Reading | None = None
     ) -> Verdict:
-        verdict = self.tree.run(_examine, question, modules, reading, waiting_for=READING_GRAINS)
+        verdict = self._examine_once(question, modules, reading)
         if verdict.reading.blamed and self._learn_about_live_grains():
-            return self.tree.run(_examine, question, modules, None, waiting_for=READING_GRAINS)
+            return self._examine_once(question, modules, None)
+        return verdict
+
+    def _examine_once(
+        self, question: Question, modules: list[Module], reading: Reading | None
+    ) -> Verdict:
+        had_sent = self.has_sent_other_grains
+        self.has_sent_other_grains |= bool(question.views)  # In case the child never reports.
+        verdict = self.tree.run(_examine, question, modules, reading, waiting_for=READING_GRAINS)
+        self.has_sent_other_grains = had_sent or verdict.sent_other_grains
         return verdict
 
     def _grains_with_proxy(self, question: Question) -> Grains:
@@ -370,7 +382,10 @@ def _examine(
         announce(READING_GRAINS)
         return read_grains(opts, proxy, pillar, question.force_grains, on_trial=True)
 
+    sent = []
+
     def compile_from(grains: Grains) -> Compiled:
+        sent.append(differs("grains", opts["grains"], grains))
         return _compile(opts, question, grains)
 
     settling = Settling(read, opts.get("pillar") or {}, reading)
@@ -379,25 +394,29 @@ def _examine(
         try:
             data = settle(opts, settling, compile_from, question.lenient)
         except Failure as exc:
-            return Verdict(faults=exc.faults, reading=settling.reading)
+            return Verdict(faults=exc.faults, reading=settling.reading, sent_other_grains=any(sent))
     reading = settling.reading
     future = _with_data(opts, data)
     if reading.fault:  # The modules are tried even so, to name all that is wrong in one round.
         return Verdict(
-            [reading.fault], trials=_load(future, proxy, modules, reading), reading=reading
+            [reading.fault],
+            trials=_load(future, proxy, modules, reading),
+            reading=reading,
+            sent_other_grains=any(sent),
         )
 
     environments = None
     if question.environments is not None and (question.doubts_top or _is_news(data, opts)):
         environments = _environments(future)
     if environments not in (None, question.environments):
-        return Verdict(data=data, environments=environments)
+        return Verdict(data=data, environments=environments, sent_other_grains=any(sent))
     return Verdict(
         data=data,
         environments=environments,
         trials=_load(future, proxy, modules, reading),
         unmet=unmet_matches(future, list(question.matches)),
         reading=reading,
+        sent_other_grains=any(sent),
     )
 
 

@@ -4,10 +4,11 @@ This file hides the stock module, and Salt has no fallback if it fails to load. 
 imports none of its ``_saltutil_*`` helpers at load time, and every stock function works
 without them: an operator can always sync a fix.
 
+For the same reason it is written for Python 3.6, on which SUSE ships Salt. The helpers need 3.10,
+so on an older Python every plain call is stock's.
+
 It has three parts: the new functions, the arguments, and the bootstrap.
 """
-
-from __future__ import annotations
 
 import contextlib
 import filecmp
@@ -19,26 +20,40 @@ import logging
 import math
 import os
 import pathlib
+import platform
 import re
 import shutil
 import sys
 import types
 import uuid
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    Dict,
+    Iterator,
+    List,
+    Mapping,
+    MutableMapping,
+    NamedTuple,
+    Optional,
+    Tuple,
+    TypeVar,
+)
 
+import salt.defaults.exitcodes
 import salt.fileclient
 import salt.modules.saltutil as _stock
 import salt.utils.atomicfile
 from salt.exceptions import CommandExecutionError, SaltException, SaltInvocationError
 
+T = TypeVar("T")
+Opts = MutableMapping[str, Any]
+Namespace = Dict[str, Any]
+
 if TYPE_CHECKING:
     from salt.loader.context import NamedLoaderContext
-    from salt.minion import MinionManager
 
-    from ._saltutil_core_protocol import Opts
-
-    Namespace = dict[str, Any]
     __opts__: Opts
     __grains__: NamedLoaderContext
     __pillar__: NamedLoaderContext
@@ -49,6 +64,7 @@ __version__ = "3.0.1"
 
 _log = logging.getLogger(__name__)
 
+_OLDEST_PYTHON = (3, 10)
 _DEFAULT_TIMEOUT = 30
 # None stands for "not given": module.run passes every default as if the user had typed it.
 _NEW_ARGUMENTS = {
@@ -68,8 +84,8 @@ _OWN_FILES = {
 # They are named here because the master's file list may be too old to show them.
 _HELPERS = {
     "core": "changes expect faults protocol timebox",
-    "daemon": "connection hook",
-    "job": "call link plan update waiting",
+    "daemon": "connection hook queue",
+    "job": "call link plan report update waiting",
     "salt": "bus code contract grains imports loader master minion stack",
     "sync": "candidate engine install master source",
 }
@@ -78,6 +94,10 @@ _HOUSEKEEPING = (
     "salt.state.module_refresh",
     "salt.state.load_dynamic",
     ".int.module.state.sls",  # A daemon's loader puts its master's name before this.
+)
+# What stands between a function and the code that has called it.
+_CALL_MACHINERY = re.compile(
+    r"salt\.loader\.lazy\..*|contextvars\..*|.*\.executor\..*|salt\.minion\._execute_job_function"
 )
 _NEW_DOC = """
 
@@ -115,7 +135,7 @@ _SERVED_DOC = """
     """
 
 
-def hook_status() -> dict[str, object]:
+def hook_status() -> Dict[str, object]:
     """
     Report the loaded saltutil-wait release and its path, whether it fits this Salt, whether the
     minion daemon has the hook, and the last refresh per master. Refreshes nothing.
@@ -128,13 +148,13 @@ def hook_status() -> dict[str, object]:
     """
     if _daemon_loop() is not None:
         raise CommandExecutionError("saltutil.hook_status cannot run on the minion's own loop")
-    status: dict[str, object] = {
+    status: Dict[str, object] = {
         "release": __version__,
         "path": __file__,
         "hook": None,
         "masters": {},
     }
-    problems: list[str] = []
+    problems: List[str] = []
     try:
         contract = _helper("salt_contract")
         problems += contract.problems(*contract.ON_A_MINION)
@@ -150,7 +170,7 @@ def pending(
     timeout: object = None,
     expect: object = None,
     function: str = "sync_all",
-    kwarg: Mapping[str, object] | None = None,
+    kwarg: Optional[Mapping[str, object]] = None,
     served: object = None,
 ) -> object:
     """
@@ -226,15 +246,17 @@ class Settings(NamedTuple):
     wait: bool
     # It waits only because of the option, so a pillar that was broken already does not fail it.
     lenient: bool
+    # It is lenient, and one of Salt's own functions has called it beside its real work.
+    on_the_side: bool
     timeout: float
     details: bool
     names_grains: bool  # The caller reads the grains among the changes.
     notify: bool
-    expect: list[str]
-    keep: bool | None  # The saltutil.keep_last_good option.
+    expect: List[str]
+    keep: Optional[bool]  # The saltutil.keep_last_good option.
     stock_sync: bool
-    refresh: bool | None  # Whether stock is to refresh. None where it does not by default.
-    served: Mapping[str, str] | None  # By saltenv, the digests of a rollout. None outside one.
+    refresh: Optional[bool]  # Whether stock is to refresh. None where it does not by default.
+    served: Optional[Mapping[str, str]]  # By saltenv, the digests of a rollout. None outside one.
     dry_run: bool
     on_loop: bool
     insists: bool  # It has asked for what stock cannot give, so it fails where we do not fit.
@@ -288,44 +310,34 @@ def _option(name: str, opts: Opts, grains: object, pillar: Mapping[str, object])
     return None
 
 
-def _switch(name: str, value: object, strict: bool) -> bool | None:
-    """Read an option that is on, off or unset. Unless *strict*, a bad one counts as unset."""
+def _checked_option(
+    name: str, value: object, check: Callable[[str, object], T], strict: bool
+) -> Optional[T]:
+    """Check an option's value. Unless *strict*, a bad one counts as unset.
+
+    It may come from the pillar, and then it takes a plain refresh to deliver the corrected one.
+    """
     if value is None:
         return None
     try:
-        return _flag(f"the option saltutil.{name}", value)
+        return check(f"the option saltutil.{name}", value)
     except SaltInvocationError as exc:
         if strict:
             raise
-        _log.error("%s", exc)
+        _log.error("Ignoring an option: %s", exc)
         return None
 
 
-def _daemons_keep_option(opts: Opts) -> bool | None:
+def _daemons_keep_option(opts: Opts) -> Optional[bool]:
     value = _option("keep_last_good", opts, opts.get("grains"), opts.get("pillar") or {})
-    return _switch("keep_last_good", value, strict=False)
+    return _checked_option("keep_last_good", value, _flag, strict=False)
 
 
 def _settings(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) -> Settings:
     """Validate the new arguments and fill their defaults in, before anything has happened."""
 
-    def option(key: str) -> object:
-        return _option(key, opts, __grains__, __pillar__)
-
     on_loop = _daemon_loop() is not None
     expect = given["expect"]
-    lenient = False
-    if given["wait"] is not None:
-        wait = _flag("wait", given["wait"])
-    elif expect is not None:
-        wait = True
-    elif on_loop or _called_by_salt_itself():
-        wait = False
-    elif name == "refresh_modules" and "async" in stock_kwargs:
-        wait = not stock_kwargs["async"]
-    else:
-        wait = bool(_switch("wait", option("wait"), strict=True))
-        lenient = wait
     # The refresh_pillar state asks for that much, and is spared the search for volatile grains.
     pillar_only = given.get("details") == "pillar"
     details = pillar_only or (
@@ -334,11 +346,30 @@ def _settings(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) 
     notify = given.get("notify_master") is not None and _flag(
         "notify_master", given["notify_master"]
     )
-    timeout: float = _DEFAULT_TIMEOUT
+    asked = None if given["wait"] is None else _flag("wait", given["wait"])
+    asks_to_wait = bool(asked or expect is not None or details)
+
+    def option(key: str, check: Callable[[str, object], T]) -> Optional[T]:
+        value = _option(key, opts, __grains__, __pillar__)
+        return _checked_option(key, value, check, strict=asks_to_wait)
+
+    lenient = False
+    if asked is not None:
+        wait = asked
+    elif expect is not None:
+        wait = True
+    elif on_loop or _called_by_salt_itself():
+        wait = False
+    elif name == "refresh_modules" and "async" in stock_kwargs:
+        wait = not stock_kwargs["async"]
+    else:
+        wait = bool(option("wait", _flag))
+        lenient = wait
+    timeout = None
     if given["timeout"] is not None:
         timeout = _seconds("timeout", given["timeout"])
-    elif wait and option("timeout") is not None:
-        timeout = _seconds("the option saltutil.timeout", option("timeout"))
+    elif wait:
+        timeout = option("timeout", _seconds)
     if details and not wait:
         raise SaltInvocationError("details=True needs wait=True")
     if expect is not None and not wait:
@@ -354,22 +385,23 @@ def _settings(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) 
     return Settings(
         wait=wait,
         lenient=lenient,
-        timeout=timeout,
+        on_the_side=lenient and _is_called_on_the_side(name),
+        timeout=_DEFAULT_TIMEOUT if timeout is None else timeout,
         details=details,
         names_grains=not pillar_only,
         notify=notify,
         expect=[] if expect is None else _helper("core_expect").parse(expect),
-        keep=_switch("keep_last_good", option("keep_last_good"), strict=wait),
-        stock_sync=bool(_switch("stock_sync", option("stock_sync"), strict=wait)),
+        keep=option("keep_last_good", _flag),
+        stock_sync=bool(option("stock_sync", _flag)),
         refresh=_refreshes(name, stock_kwargs),
         served=served,
         dry_run=bool(given.get("dry_run")),
         on_loop=on_loop,
-        insists=bool((wait and given["wait"] is not None) or expect or details or notify),
+        insists=asks_to_wait or notify,
     )
 
 
-def _refreshes(name: str, stock_kwargs: Namespace) -> bool | None:
+def _refreshes(name: str, stock_kwargs: Namespace) -> Optional[bool]:
     if not name.startswith("sync_"):
         return True
     parameter = inspect.signature(getattr(_stock, name)).parameters.get("refresh")
@@ -380,6 +412,22 @@ def _refreshes(name: str, stock_kwargs: Namespace) -> bool | None:
 
 
 def _dispatch(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) -> object:
+    """Carry a call out. If it fails, see to it that its caller learns the cause and no more."""
+    try:
+        return _call(opts, name, given, stock_kwargs)
+    except SaltInvocationError as exc:
+        error = SaltInvocationError(str(exc))
+    except CommandExecutionError as exc:
+        error = CommandExecutionError(str(exc))
+    # Salt gives no return code to a function that raises in a compound job, and "salt" exits 0.
+    if _calling_function().endswith("thread_multi_return"):
+        __context__["retcode"] = salt.defaults.exitcodes.EX_GENERIC
+        return f"ERROR: {error}"
+    # Out here it has no chain of earlier exceptions, all of which module.run would print.
+    raise error
+
+
+def _call(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) -> object:
     settings = _settings(opts, name, given, stock_kwargs)
     if not (settings.wait or settings.notify or name.startswith("sync_")):
         return _call_stock(name, _without_async(stock_kwargs), {"__opts__": opts})
@@ -388,13 +436,34 @@ def _dispatch(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) 
     except CommandExecutionError as exc:
         if settings.insists or not getattr(exc, "is_misfit", False):
             raise
-        if settings.wait:
-            _log.error("saltutil.%s cannot wait, and does what stock Salt does: %s", name, exc)
-        else:
-            _log.warning("Falling back to stock saltutil.%s: %s", name, exc)
+        _log_fallback(opts, name, settings, exc)
     # With its "async": stock's False blocks too, so a program that relies on it goes on working.
     with _sparing_own_files(opts, name, stock_kwargs.get("extmod_blacklist")):
         return _call_stock(name, stock_kwargs, {"__opts__": opts})
+
+
+def _log_fallback(opts: Opts, name: str, settings: Settings, cause: Exception) -> None:
+    # An old Python stays old, so that is no news at every call.
+    if isinstance(cause, _OldPython) and not (settings.wait and _is_first_since_start(opts)):
+        return
+    if settings.wait:
+        _log.error("saltutil.%s cannot wait, and does what stock Salt does: %s", name, cause)
+    else:
+        _log.warning("Falling back to stock saltutil.%s: %s", name, cause)
+
+
+def _is_first_since_start(opts: Opts) -> bool:
+    """Be true once for each start of the daemon. Jobs are processes, so it takes a file."""
+    mark = pathlib.Path(opts["cachedir"], "saltutil-wait-logged")
+    pidfile = pathlib.Path(opts["pidfile"])
+    started = pidfile.stat().st_mtime if pidfile.exists() else 0
+    if mark.exists() and mark.stat().st_mtime >= started:
+        return False
+    try:
+        mark.touch()
+    except OSError as exc:
+        _log.debug("Could not write %s: %s", mark, exc)
+    return True
 
 
 def _without_async(stock_kwargs: Namespace) -> Namespace:
@@ -428,6 +497,10 @@ class _Misfit(CommandExecutionError):  # type: ignore[misc]
     """saltutil-wait cannot work here. The helpers' own errors have the same mark."""
 
     is_misfit = True
+
+
+class _OldPython(_Misfit):
+    """The helpers do not even compile here."""
 
 
 def _own_opts() -> Opts:
@@ -476,7 +549,7 @@ def _clear_cache() -> object:
     return _call_stock("clear_cache", {}, overrides)
 
 
-def _callers() -> Iterator[tuple[str, types.FrameType]]:
+def _callers() -> Iterator[Tuple[str, types.FrameType]]:
     """Yield the module name and frame of each caller outside this file, innermost first."""
     frame = inspect.currentframe()
     while frame is not None:
@@ -489,7 +562,7 @@ def _callers() -> Iterator[tuple[str, types.FrameType]]:
         frame = frame.f_back
 
 
-def _daemon_loop() -> MinionManager | None:
+def _daemon_loop() -> Any:
     """Return the daemon's MinionManager if this code runs on its event loop, else None."""
     for module, frame in _callers():
         if module == "salt.minion" and frame.f_code.co_name == "tune_in":
@@ -499,13 +572,41 @@ def _daemon_loop() -> MinionManager | None:
     return None
 
 
+def _direct_caller() -> Optional[Tuple[str, types.FrameType]]:
+    """Return the module name and frame of the code that has asked Salt's loader for this call."""
+    for module, frame in _callers():
+        if not _CALL_MACHINERY.fullmatch(f"{module}.{frame.f_code.co_name}"):
+            return module, frame
+    return None
+
+
+def _calling_function() -> str:
+    caller = _direct_caller()
+    if caller is None:
+        return ""
+    module, frame = caller
+    return f"{module}.{frame.f_code.co_name}"
+
+
+def _is_called_on_the_side(name: str) -> bool:
+    """Tell whether a module of Salt's calls us of its own accord, as ``grains.setvals`` does.
+
+    Its code then names the function. That of ``module.run``, which calls for the user, does not.
+    """
+    caller = _direct_caller()
+    if caller is None:
+        return False
+    module, frame = caller
+    is_salts = ".int." in module and not module.endswith(".saltutil")
+    return is_salts and f"saltutil.{name}" in frame.f_code.co_consts
+
+
 def _called_by_salt_itself() -> bool:
     """Tell whether waiting by default would slow Salt's own housekeeping, or recurse into it."""
-    callers = [(module, frame.f_code.co_name) for module, frame in _callers()]
-    beyond_the_loader = [each for each in callers if each[0] != "salt.loader.lazy"]
-    if beyond_the_loader and ".".join(beyond_the_loader[0]).endswith(_HOUSEKEEPING):
+    if _calling_function().endswith(_HOUSEKEEPING):
         return True
-    for module, function in callers:
+    for module, frame in _callers():
+        function = frame.f_code.co_name
         if module == "salt.pillar":
             return True
         # The states that saltutil.apply runs are the user's own.
@@ -540,7 +641,7 @@ def _sparing_own_files(opts: Opts, name: str, blacklist: object) -> Iterator[Non
 
 
 def _is_still_wanted(opts: Opts, path: str, blacklist: object) -> bool:
-    form, _, module = path.removesuffix(".py").partition("/")
+    form, _, module = os.path.splitext(path)[0].partition("/")
     rule = opts["extmod_blacklist"] if blacklist is None else blacklist
     listed = rule.get(form) if isinstance(rule, Mapping) else str(rule).split(",")
     if module in (listed or ()):
@@ -562,7 +663,7 @@ def _restore(path: pathlib.Path, content: bytes, status: os.stat_result) -> None
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-def _likely_saltenvs(opts: Opts) -> list[str]:
+def _likely_saltenvs(opts: Opts) -> List[str]:
     """Name the environments that have ever served this minion a ``saltutil.py``, and base."""
     cache = os.path.join(opts["cachedir"], "files", "")
     copies = glob.iglob(glob.escape(cache) + "**/_modules/saltutil.py", recursive=True)
@@ -570,12 +671,12 @@ def _likely_saltenvs(opts: Opts) -> list[str]:
     return list(dict.fromkeys([*saltenvs, "base"]))
 
 
-def _missing_helpers() -> list[str]:
+def _missing_helpers() -> List[str]:
     names = (f"_saltutil_{role}_{name}.py" for role in _HELPERS for name in _HELPERS[role].split())
     return sorted(set(names).difference(os.listdir(os.path.dirname(__file__))))
 
 
-def _fetch_helpers(missing: list[str]) -> None:
+def _fetch_helpers(missing: List[str]) -> None:
     """Fetch helpers that a sync has left out, as one under an ``extmod_whitelist`` does."""
     opts = _own_opts()
     folder = os.path.dirname(__file__)
@@ -591,7 +692,7 @@ def _fetch_helpers(missing: list[str]) -> None:
             if not served or not filecmp.cmp(served, __file__, shallow=False):
                 continue
             for name in missing:
-                if name.removesuffix(".py") in blacklist:
+                if os.path.splitext(name)[0] in blacklist:
                     continue
                 cached = client.cache_file(f"salt://_modules/{name}", saltenv)
                 if cached:
@@ -606,6 +707,11 @@ def _helper(name: str) -> types.ModuleType:
 
     An upgrade changes the name, so a running process never serves stale code from its cache.
     """
+    if sys.version_info < _OLDEST_PYTHON:
+        raise _OldPython(
+            f"saltutil-wait needs Python {'.'.join(map(str, _OLDEST_PYTHON))} or later, and this "
+            f"minion has {platform.python_version()}. Only calls that do not wait work here"
+        )
     folder = os.path.dirname(__file__)
     try:
         missing = _missing_helpers()
@@ -708,4 +814,5 @@ def _hook_the_daemon() -> None:
 
 
 _publish()
-_hook_the_daemon()
+if sys.version_info >= _OLDEST_PYTHON:
+    _hook_the_daemon()

@@ -1,23 +1,21 @@
 """States that refresh pillar, grains or modules and wait until the change is live, and ``apply``.
 
-They join Salt's ``saltutil.sync_*`` states under the same name, and hide none of them.
+They join Salt's ``saltutil.sync_*`` states under the same name, and hide none of them. Like
+``saltutil.py``, this file is written for Python 3.6.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, Optional, Tuple, Union
 
 from salt.exceptions import SaltException
 
 if TYPE_CHECKING:
-    __opts__: dict[str, object]
-    __salt__: dict[str, Callable[..., Any]]
+    __opts__: Dict[str, object]
+    __salt__: Dict[str, Callable[..., Any]]
     __low__: Mapping[str, str]
-    __lowstate__: list[Mapping[str, str]]
+    __lowstate__: List[Mapping[str, str]]
     __running__: Mapping[str, object]
 
-Result = dict[str, Any]
+Result = Dict[str, Any]
 
 __virtualname__ = "saltutil"
 
@@ -31,7 +29,7 @@ def __virtual__() -> str:
 
 def refresh_pillar(
     name: str,
-    timeout: float | None = None,
+    timeout: Optional[float] = None,
     clean_cache: bool = True,
     notify_master: bool = False,
     expect: object = None,
@@ -52,7 +50,7 @@ def refresh_pillar(
 
 def refresh_grains(
     name: str,
-    timeout: float | None = None,
+    timeout: Optional[float] = None,
     refresh_pillar: bool = True,
     clean_pillar_cache: bool = False,
     notify_master: bool = False,
@@ -76,7 +74,7 @@ def refresh_grains(
 
 
 def refresh_modules(
-    name: str, timeout: float | None = None, notify_master: bool = False, expect: object = None
+    name: str, timeout: Optional[float] = None, notify_master: bool = False, expect: object = None
 ) -> Result:
     """
     Reload the modules, in the minion and in the rest of this run. Reports no changes.
@@ -90,7 +88,7 @@ def refresh_modules(
 
 
 def apply(
-    name: str, mods: object = None, timeout: float | None = None, expect: object = None
+    name: str, mods: object = None, timeout: Optional[float] = None, expect: object = None
 ) -> Result:
     """
     Make code, grains and pillar live, then render and run the highstate anew, or the SLS named
@@ -128,7 +126,7 @@ def apply(
     changes["states"] = [state["low"]["__id__"] for state in ran if state["changes"]]
     comment = _comment(inner, ran, own_id)
 
-    success: bool | None = True
+    success: Optional[bool] = True
     if any(state["result"] is False for state in ran):
         success = False
     elif would_refresh or any(state["result"] is None for state in ran):
@@ -140,14 +138,14 @@ def apply(
     return {**_result(name, success, comment, changes), "sub_state_run": ran}
 
 
-def _refresh_changes(refresh: Result) -> dict[str, list[str]]:
+def _refresh_changes(refresh: Result) -> Dict[str, List[str]]:
     """Name what ``sync_all`` has changed, from its details, or would change, from a dry run."""
     if "changed" in refresh:
         return {**refresh["changed"], "modules": refresh["synced"] + refresh["removed"]}
     return {kind: refresh.get(kind, []) for kind in ("pillar", "grains", "modules", "unmet")}
 
 
-def _comment(inner: list[Result], ran: list[Result], own_id: str) -> str:
+def _comment(inner: List[Result], ran: List[Result], own_id: str) -> str:
     """Sum the inner run up. Under ``parallel`` and ``state.single``, Salt shows nothing else."""
     lines = [f"{len(ran)} states ran anew"]
     failed = [state for state in ran if state["result"] is False]
@@ -164,9 +162,9 @@ def _comment(inner: list[Result], ran: list[Result], own_id: str) -> str:
 def _refresh(
     name: str,
     what: str,
-    reported: tuple[str, ...],
+    reported: Tuple[str, ...],
     stock: Mapping[str, object],
-    timeout: float | None,
+    timeout: Optional[float],
     notify_master: bool,
     expect: object,
 ) -> Result:
@@ -194,13 +192,16 @@ def _refresh(
 
 
 def _result(
-    name: str, success: bool | None, comment: str, changes: Mapping[str, list[str]] | None = None
+    name: str,
+    success: Optional[bool],
+    comment: str,
+    changes: Optional[Mapping[str, List[str]]] = None,
 ) -> Result:
     listed = {kind: names for kind, names in (changes or {}).items() if names}
     return {"name": name, "result": success, "changes": listed, "comment": comment}
 
 
-def _render_errors(states: Result | list[object]) -> str:
+def _render_errors(states: Union[Result, List[object]]) -> str:
     """Return the errors of a run that never began. Salt reports those in three shapes."""
     if not isinstance(states, dict):
         return "\n".join(map(str, states))
@@ -213,11 +214,11 @@ def _sub_state(tag: str, state: Result) -> Result:
     return {"name": _low(tag)["name"], "changes": {}, **state, "low": _low(tag)}
 
 
-def _low(tag: str) -> dict[str, str]:
+def _low(tag: str) -> Dict[str, str]:
     module, state_id, rest = tag.split("_|-", 2)
     name, _, function = rest.rpartition("_|-")
     return {"state": module, "__id__": state_id, "name": name, "fun": function}
 
 
-def _key(low: Mapping[str, str]) -> tuple[str, ...]:
+def _key(low: Mapping[str, str]) -> Tuple[str, ...]:
     return tuple(str(low[part]) for part in ("state", "fun", "__id__", "name"))

@@ -83,9 +83,17 @@ def test_a_bad_option_is_named_and_can_be_overridden(load, name):
     pillar = {"saltutil.wait": True, f"saltutil.{name}": "s3cret"}
     refresh = load(pillar=pillar)["saltutil.refresh_beacons"]
     with pytest.raises(SaltInvocationError, match=f"^the option saltutil.{name} must") as error:
-        refresh()
+        refresh(details=True)
     assert "s3cret" not in str(error.value)
     assert waits(refresh, wait=True, timeout=5)
+
+
+@pytest.mark.parametrize("name", ["wait", "timeout", "keep_last_good", "stock_sync"])
+def test_a_bad_option_fails_no_call_that_has_not_asked_to_wait(load, name, tmp_path, caplog):
+    pillar = {"saltutil.wait": True, f"saltutil.{name}": "maybe"}
+    functions = load(pillar=pillar, extension_modules=str(tmp_path))
+    assert functions["saltutil.sync_sdb"]("base") == []
+    assert f"Ignoring an option: the option saltutil.{name} must be" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["keep_last_good", "stock_sync"])

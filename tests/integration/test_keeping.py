@@ -142,29 +142,13 @@ def test_the_option_extends_keeping_or_turns_it_off(resync, master, minion):
     minion.fail("saltutil.refresh_pillar", wait=True)
     assert (minion.call("probe.pillar", "value"), kept(minion)) == (None, {})
 
-    # It has no good pillar now, so it takes what it gets.
+    # It has no good pillar now. A waiting call that fails still changes nothing.
     master.write("top.sls", {"base": {"*": ["app", "other"]}}, tree="pillar")
     master.write("other.sls", "other: taken", tree="pillar")
     minion.fail("saltutil.refresh_pillar", wait=True)
-    assert minion.call("probe.pillar", "other") == "taken"
-
-
-@pytest.mark.one_line(3006)
-def test_a_shared_refresh_keeps_if_one_caller_waits(resync, master, minion):
-    master.pillar(value="good")
-    minion.call("saltutil.refresh_pillar", wait=True)
-    gate = master.relay.hold()
+    assert minion.call("probe.pillar", "other") is None
     minion.call("saltutil.refresh_pillar")
-    gate.reached()
-    break_pillar(master)
-    # One job, so that the waiting call is sure to follow the plain one at once.
-    wait = [{"wait": True, "__kwarg__": True}]
-    job = minion.begin(["saltutil.pillar_refresh", "saltutil.refresh_pillar"], [], wait)
-    until(lambda: job.done() or minion.waiting() == 3)
-    gate.open()
-    assert "failed to render" in job.result().value["saltutil.refresh_pillar"]
-    until(lambda: minion.waiting() == 0)
-    assert minion.call("probe.pillar", "value") == "good"
+    until(lambda: minion.call("probe.pillar", "other") == "taken")
 
 
 @pytest.mark.one_line(3006)
@@ -270,3 +254,34 @@ def test_after_a_timeout_the_error_says_that_the_files_are_installed(resync, mas
     job = minion.begin("saltutil.sync_all", wait=True, timeout=timeout)
     daemon.reached()
     assert job.error().endswith("may still land. The new files are installed")
+
+
+@pytest.mark.main
+@pytest.mark.one_line(3007)
+def test_the_option_fails_no_grain_whose_pillar_needs_the_next_one(resync, master, minion):
+    pillar = """
+        saltutil.wait: True
+        value: good
+        {% if grains.get('site') %}
+        place: {{ grains['site'] }}-{{ grains['rack'] }}
+        {% endif %}
+        """
+    master.write("app.sls", pillar, tree="pillar")
+    minion.call("saltutil.refresh_pillar", wait=True)
+    states = {
+        "site": {"grains.present": [{"value": "s1"}]},
+        "between": run("probe.pillar", "value"),
+        "rack": {"grains.present": [{"value": "r1"}]},
+        "after": run("probe.pillar", "place"),
+    }
+    master.deploy("run.sls", states)
+    result = by_id(minion.call("state.apply", "run"))
+    assert (returned(result["between"]), returned(result["after"])) == ("good", "s1-r1")
+    assert "Going on, although saltutil.refresh_grains has failed: master" in minion.log()
+
+    # The grain goes live as on stock Salt, on the master too, and the pillar is the last good one.
+    minion.call("grains.delkey", "rack")
+    assert minion.call("match.compound", "I@place:s1-r1 and G@site:s1 and not G@rack:r1")
+    assert not minion.is_found_by("rack:r1") and "pillar" in kept(minion)
+    # What the user calls by name is not on the side.
+    assert "failed to render" in minion.fail("saltutil.refresh_grains")

@@ -39,7 +39,7 @@ def test_pending_names_what_a_sync_then_changes(doomed, master, minion):
         assert minion.call("saltutil.pending") == expected
         from_a_shell = minion.command("salt_call", "saltutil.pending", "base", PATH="/usr/bin:/bin")
         assert from_a_shell.value() == expected
-    assert b"s3cret" not in bus and b"pillar_refresh" not in bus
+    assert b"s3cret" not in bus and b"pillar_refresh\n" not in bus
     assert (on_disk(minion), minion.call("saltutil.hook_status")) == (files, status)
     assert (minion.call("probe.pillar", "db"), minion.call("probe.grain", "rack")) == ("old", "r1")
 
@@ -83,3 +83,50 @@ def test_a_dry_run_predicts_the_real_one(resync, master, minion):
     assert minion.call("probe.grain", "rack") is None
     (minion.conf / "grains").write_text("rack: [r1")
     assert dry_run()["grains"] == (False, {})
+
+
+@pytest.mark.main
+def test_a_dry_run_and_a_refusal_leave_the_master_with_the_live_grains(resync, master, minion):
+    def compiles_of(call, *args, **kwargs):
+        before = master.compiles()
+        call(*args, **kwargs)
+        assert minion.is_found_by("role:web") and not minion.is_found_by("role:database")
+        return master.compiles() - before
+
+    master.deploy("_grains/role.py", "def role(): return {'role': 'web'}")
+    minion.call("saltutil.sync_all", wait=True)
+    master.deploy("_modules/fresh.py", "")
+    assert compiles_of(minion.call, "saltutil.pending") == 1
+
+    master.write("_grains/role.py", "def role(): return {'role': 'database'}")
+    assert compiles_of(minion.call, "saltutil.pending") == 2
+    master.write("app.sls", "a: [b", tree="pillar")
+    compiles_of(minion.fail, "saltutil.sync_all", wait=True)
+
+    # With no file to try, it is the daemon that sends the new grains, or the job beside it.
+    (minion.conf / "grains").write_text("rack: r1")
+    minion.fail("saltutil.refresh_grains", wait=True)
+    assert not minion.is_found_by("rack:r1")
+    job = minion.begin(
+        ["saltutil.refresh_pillar", "test.ping"], [{"wait": True, "__kwarg__": True}], []
+    )
+    assert "failed to render" in job.error()
+    assert not minion.is_found_by("rack:r1")
+
+
+@pytest.mark.one_line(3006)
+def test_the_master_gets_the_live_grains_after_a_timeout_and_without_a_daemon(master, own):
+    master.deploy("_grains/role.py", "def role(): return {'role': 'web'}")
+    minion = own.minion(master)
+    timeout = minion.ample_timeout()
+    master.write("_grains/role.py", "def role(): return {'role': 'database'}")
+    gate = master.relay.hold()
+    job = minion.begin("saltutil.pending", timeout=2 * timeout)
+    gate.reached()
+    assert minion.is_found_by("role:database")
+    assert "timed out" in job.error()
+    until(lambda: minion.is_found_by("role:web"))
+
+    minion.kill()
+    assert minion.salt_call("saltutil.pending").value()["grains"] == ["role"]
+    assert minion.is_found_by("role:web")

@@ -249,3 +249,34 @@ def test_no_pillar_value_reaches_a_bus_a_log_or_the_disk(own):
     files = (path for path in minion.root.rglob("*") if path.is_file())
     assert [line for line in minion.log().splitlines() if SECRET in line] == []
     assert [path for path in files if SECRET.encode() in path.read_bytes()] == []
+
+
+@pytest.mark.one_line(3007)
+def test_an_error_that_the_master_does_not_censor_is_not_repeated(route, own):
+    master = route.master()
+    stack = master.write("stack.cfg", "secrets.yml", tree="stack")
+    master.write("secrets.yml", "password: good", tree="stack")
+    master.configure(ext_pillar=[{"stack": str(stack)}])
+    minion = own.minion(route.started(master))
+    master.write("outer.sls", {"again": {"saltutil.apply": [{"mods": "inner"}]}})
+    master.deploy("inner.sls", {"nothing": {"test.nop": []}})
+
+    with master.tap() as master_bus, minion.tap() as minion_bus:
+        # It breaks after the sync of saltutil.apply, and before the inner run compiles its own.
+        start, trial, daemon = (master.relay.hold() for _ in range(3))
+        start.open()
+        trial.open()
+        job = minion.begin("state.apply", "outer")
+        daemon.reached()
+        master.write("secrets.yml", "password: S3cret: x", tree="stack")
+        daemon.open()
+        errors = [job.error()]
+        errors.append(minion.fail("saltutil.refresh_pillar", wait=True, notify_master=True))
+        errors.append(minion.fail("saltutil.pending"))
+        errors.append(str(minion.call("saltutil.hook_status")))
+        until(lambda: b"refresh/failed" in master_bus)
+    for error in errors:
+        assert "Failed to load ext_pillar stack (details in the master's log)" in error
+    assert "S3cret" in master.log()
+    assert "S3cret" not in "".join([*errors, minion.log()])
+    assert b"S3cret" not in master_bus + minion_bus

@@ -28,6 +28,7 @@ import salt.client
 import salt.config
 import salt.payload
 import salt.utils.jid
+import salt.utils.minions
 import salt.version
 import yaml
 from saltfactories.bases import SaltDaemon
@@ -228,6 +229,7 @@ class Daemon:
         }
         self._config_file = self.conf / config_name
         self.environment, self.arguments, self.launcher = {}, [], []
+        self.interpreter = None  # In place of the lab's.
         self.configure()
 
     def configure(self, **changes):
@@ -248,7 +250,7 @@ class Daemon:
         # masters share theirs.
         factory = _Factory(
             config=self.config,
-            python_executable=str(self.lab.python),
+            python_executable=str(self.interpreter or self.lab.python),
             script_name=str(HERE / "launch.py"),
             base_script_args=[self.script],
             cwd=self.lab.root,
@@ -435,6 +437,11 @@ class Target:
         """Tell, by a real publish, whether the master and the daemon both accept a target."""
         job = Job(self.master, self.id, "test.ping", (), {}, ("compound", f"{tgt_type}@{tgt}"))
         return self.id in job.targeted and job.value()
+
+    def is_found_by(self, grain):
+        """Tell whether the master alone, as for ``mine.get``, finds this minion by a grain."""
+        check = salt.utils.minions.CkMinions(self.master.opts).check_minions
+        return self.id in check(grain, "grain", greedy=False)["minions"]
 
     def ample_timeout(self):
         """Time a healthy refresh, for a test that has to get some way before its call times out."""

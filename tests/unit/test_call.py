@@ -40,11 +40,12 @@ class World:
         self.refresh = mock.Mock()
         self.install = mock.Mock()
         self.job = mock.Mock(continues=False, has_own_pillar=False, has_own_pillarenv=False)
+        self.job.master_has_other_grains = False
         self.job.tree.return_value.lacks_proxy = False
         self.job.caller.calls = []
         self.job.views.return_value = []
         self.job.refresh = self._refresh
-        link = mock.Mock()
+        self.link = link = mock.Mock(may_still_land=False)
         link.snapshot.return_value = {"pillar": {}, "grains": {}}
         link.key = b""
         monkeypatch.setattr(waiting, "open_link", mock.Mock(return_value=link))
@@ -82,7 +83,9 @@ class World:
         return plan
 
     def _candidate(self, tree):
-        return mock.Mock(tree=tree, judge=self._judge, untried=lambda *_: self.untried)
+        candidate = mock.Mock(tree=tree, judge=self._judge, untried=lambda *_: self.untried)
+        candidate.has_sent_other_grains = False
+        return candidate
 
     def _judge(self, question):
         self.steps.append("judge")
@@ -193,7 +196,7 @@ def test_a_call_that_is_overtaken_judges_again(world):
 
 
 def refused(**answer):
-    return Refused([Fault("it has failed")], [answer], 1)
+    return Refused([Fault("it has failed")], [answer])
 
 
 @pytest.mark.parametrize(
@@ -216,6 +219,31 @@ def test_a_rollout_is_not_told_of_ways_out_that_it_lacks(world):
     with pytest.raises(CommandExecutionError, match="nothing was installed") as raised:
         world.run(BAD, served={})
     assert "wait=False" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("kind", "advice"),
+    [
+        ("file", ["extmod_blacklist", "use sync_all", "wait=False"]),
+        ("pillar", ["wait=False"]),
+        ("other", []),
+    ],
+)
+def test_a_refusal_gives_only_the_advice_that_fits_its_cause(world, kind, advice):
+    with pytest.raises(CommandExecutionError, match="nothing was installed") as raised:
+        world.run(Verdict(faults=[Fault("it is bad", kind)]))
+    possible = ["extmod_blacklist", "use sync_all", "wait=False", "keep_last_good"]
+    assert [each for each in possible if each in str(raised.value)] == advice
+
+
+def test_a_repeat_that_times_out_in_its_refresh_says_so(world):
+    world.changed = []
+    world.refresh.side_effect = Timeout("timed out waiting for the minion's refresh")
+    world.link.may_still_land = True
+    with pytest.raises(
+        CommandExecutionError, match=r"minion's refresh. The refresh may still land$"
+    ):
+        world.run(GOOD._replace(unmet=["modules.late (not yet)"]), GOOD, expect=["modules.late"])
 
 
 def test_a_full_disk_is_the_machines_fault(world):

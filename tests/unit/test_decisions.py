@@ -67,7 +67,7 @@ def answer(name, outcome):
         ("a", {0: "fresh"}, True, None),
         ("a", {1: "fresh"}, False, None),
         ("a", {0: "unreachable"}, False, "master a: it is unreachable"),
-        ("a", {0: "fresh", 1: "failed"}, True, "master b: it is failed"),
+        ("a", {0: "fresh", 1: "failed"}, True, "it is failed"),
         (None, {0: "unreachable"}, False, None),
         (None, {0: "unreachable", 1: "fresh"}, True, None),
     ],

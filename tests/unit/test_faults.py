@@ -7,6 +7,7 @@ import pytest
 from _modules._saltutil_core_faults import (
     Failure,
     describe,
+    pillar_fault,
     reason_to_decline,
     render_fault,
 )
@@ -24,20 +25,47 @@ def test_a_sound_pillar_has_no_errors():
             "Rendering SLS 'a' failed, render error:\nbad; line 2\n\n---\nkey: hunter2\n---",
             "Rendering SLS 'a' failed, render error (details in the master's log)",
         ),
-        (
-            "Failed to load ext_pillar db: login hunter2 refused",
-            "Failed to load ext_pillar db (details in the master's log)",
-        ),
     ],
 )
-def test_errors_lose_the_part_that_could_quote_a_value(error, shown):
+def test_logs_and_events_get_no_render_error_that_could_quote_a_value(error, shown):
     assert render_fault({"_errors": [error]}).text == f"the pillar failed to render: {shown}"
 
 
-def test_only_the_caller_gets_the_masters_text_and_within_the_limits():
-    failure = Failure([render_fault({"_errors": ["Failed to load db: " + "x" * 999] * 99})], ["So"])
-    assert "db: xxx" in str(failure) and len(str(failure)) < 4100
+def test_the_caller_gets_in_full_what_the_master_has_let_through():
+    error = "Rendering SLS 'a' failed, render error:\n" + "x" * 999
+    failure = Failure([render_fault({"_errors": [error] * 99})], ["So"])
+    assert str(failure).count(error) == 10
     assert "xxx" not in failure.public and failure.public.endswith("log). So")
+
+
+@pytest.mark.parametrize(
+    ("error", "shown"),
+    [
+        ("Failed to load ext_pillar db: login hunter2 refused", "Failed to load ext_pillar db"),
+        ("Failed to decrypt pillar key 'a:b': hunter2", "Failed to decrypt pillar key 'a:b'"),
+        (
+            "Rendering Primary Top file failed, render error:\nkey: hunter2",
+            "Rendering Primary Top file failed",
+        ),
+        (
+            "Specified SLS 'a' in environment 'base' is not available on the salt master",
+            "Specified SLS 'a' in environment 'base' is not available",
+        ),
+        ("hunter2 was refused", "an error that may quote a value"),
+        ("Failed to load ext_pillar hunter2 is wrong", "an error that may quote a value"),
+        ({"password": "hunter2"}, "an error that may quote a value"),
+    ],
+)
+def test_of_any_other_error_nobody_gets_more_than_names(error, shown):
+    fault = render_fault({"_errors": [error]})
+    expected = f"the pillar failed to render: {shown} (details in the master's log)"
+    assert fault.text == fault.detail == expected
+
+
+def test_a_new_error_is_told_from_an_old_one_by_the_text_that_is_not_shown():
+    old, new = ({"_errors": [f"Failed to load ext_pillar db: {why}"]} for why in ("old", "new"))
+    assert pillar_fault(old, old, lenient=True) is None
+    assert pillar_fault(new, old, lenient=True)
 
 
 @pytest.mark.parametrize(

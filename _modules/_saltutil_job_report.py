@@ -1,0 +1,145 @@
+"""What a waiting call returns: the stock result, its ``details``, or what a dry run foresees."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING
+
+from salt.exceptions import CommandExecutionError
+
+from ._saltutil_core_changes import changed_keys, dropped_keys, snapshot
+from ._saltutil_core_protocol import Changes, Done, Snapshot
+from ._saltutil_job_plan import CallPlan, joined
+from ._saltutil_job_update import Job, Refreshed
+from ._saltutil_salt_code import Tree
+from ._saltutil_salt_grains import volatile_grains
+from ._saltutil_sync_candidate import Verdict
+
+if TYPE_CHECKING:
+    from .saltutil import Settings
+
+log = logging.getLogger(__name__)
+
+# These differ between the daemon and a salt-call in somebody's shell.
+_SHELL_GRAINS = "cwd gid groupname locale_info path pythonexecutable shell systempath uid username"
+
+
+class Report:
+    """All that the attempts of one call have done."""
+
+    def __init__(self, settings: Settings, job: Job) -> None:
+        self.answers: list[Done] = []  # Those of the latest refresh.
+        self.has_installed = False
+        self._settings = settings
+        self._job = job
+        self._result: object = None
+        self._synced: list[str] = []
+        self._removed: list[str] = []
+        self._changes: list[Changes] = []
+        self._dropped: list[Changes] = []
+        self._digests: dict[str, str] = {}
+        self._not_loaded: dict[str, str] = {}
+        self._newly_not_loaded: set[str] = set()
+        self._broken: list[str] = []
+
+    def add_install(self, plan: CallPlan, verdict: Verdict) -> None:
+        self.has_installed |= bool(plan.sync.changed_modules)
+        self._result = joined(self._result, plan.result)
+        self._synced += plan.sync.synced
+        self._removed += plan.sync.removed
+        self._add_code(plan, verdict)
+
+    def add_refresh(self, refreshed: Refreshed) -> None:
+        self.answers = refreshed.answers
+        self._changes += refreshed.changes
+        self._dropped += [answer.get("dropped", {}) for answer in refreshed.answers]
+
+    def add_prediction(
+        self, plan: CallPlan, verdict: Verdict, tree: Tree, held: Snapshot, key: bytes
+    ) -> None:
+        """Name what the call would change in a daemon whose snapshot, by *key*, is *held*."""
+        assert verdict.data is not None  # A dry run always fetches it.
+        future: dict[str, object] = {"grains": verdict.data.grains}
+        if verdict.data.pillars:
+            future["pillar"] = verdict.data.pillars[-1]
+        predicted = snapshot(future, key)
+        changed = changed_keys(held, predicted)
+        if not verdict.data.pillars:
+            changed["pillar"] = []
+        self._dropped.append(dropped_keys(changed, predicted))
+        self._add_code(plan, verdict)
+        grains = changed["grains"]
+        if not self._job.caller.in_daemon:
+            grains = [name for name in grains if name not in _SHELL_GRAINS.split()]
+        prediction: dict[str, object] = {
+            "pillar": changed["pillar"],
+            "grains": self._steady(grains, tree),
+            "modules": sorted({*plan.sync.synced, *plan.sync.changed_modules}),
+        }
+        if self._settings.expect:
+            prediction["unmet"] = list(verdict.unmet)
+        if verdict.newly_not_loaded or verdict.broken:
+            prediction.update(self._loading())
+        self._result = {**prediction, **self._for_a_rollout()}
+
+    def result(self) -> object:
+        if self._settings.dry_run or not self._settings.details:
+            return self._result
+        pillar = {key for change in self._changes for key in change.get("pillar", ())}
+        grains = sorted({key for change in self._changes for key in change.get("grains", ())})
+        try:
+            grains = self._steady(grains, self._job.tree())
+        except CommandExecutionError as exc:  # The refresh itself is live.
+            log.warning("Reporting all grains that differ, volatile ones too: %s", exc)
+        details: dict[str, object] = {
+            # Not "result": Salt would take an empty list of synced modules for a failure.
+            "return": self._result,
+            "seconds": round(self._job.deadline.elapsed, 3),
+            "changed": {"pillar": sorted(pillar), "grains": grains},
+            "synced": self._synced,
+            "removed": self._removed,
+            "masters": {
+                answer["name"]: {"outcome": answer["outcome"], "cause": answer["cause"]}
+                for answer in self.answers
+            },
+        }
+        return {**details, **self._loading(), **self._for_a_rollout()}
+
+    def _add_code(self, plan: CallPlan, verdict: Verdict) -> None:
+        self._digests = plan.digests
+        self._not_loaded = verdict.not_loaded(plan.sync.forms)
+        self._newly_not_loaded.update(verdict.newly_not_loaded)
+        self._broken = verdict.broken
+
+    def _loading(self) -> dict[str, object]:
+        loading: dict[str, object] = {}
+        if self._not_loaded:
+            loading["not_loaded"] = self._not_loaded
+        if new := sorted(self._newly_not_loaded.intersection(self._not_loaded)):
+            loading["newly_not_loaded"] = new
+        return loading
+
+    def _for_a_rollout(self) -> dict[str, object]:
+        """Show which code was synced, and which keys are gone. Only a rollout asks."""
+        if self._settings.served is None:
+            return {}
+        dropped = {}
+        for kind in ("pillar", "grains"):
+            dropped[kind] = sorted({key for each in self._dropped for key in each.get(kind, ())})
+        answer: dict[str, object] = {"dropped": dropped, "broken": self._broken}
+        if self._digests:
+            view = self._job.caller.outside.view()
+            answer["code"] = {
+                "digests": self._digests,
+                "changed": self.has_installed,
+                "saltenv": view.saltenv,
+                "pillarenv": view.pillarenv,
+            }
+        return answer
+
+    def _steady(self, grains: list[str], tree: Tree) -> list[str]:
+        """Leave out the grains that differ on every read. Finding those takes a second."""
+        if not grains or not self._settings.names_grains:
+            return []
+        volatile = tree.run_with_proxy(volatile_grains, waiting_for="the grains")
+        return [name for name in grains if name not in volatile]
