@@ -30,12 +30,15 @@ from ._saltutil_core_protocol import Grains, Outcome, Pillar
 from ._saltutil_daemon_queue import Policy, Queue, Run, Waiter
 from ._saltutil_salt_grains import READ_AT, Reading, Settling, read_grains
 from ._saltutil_salt_loader import copy_opts, unmet_matches
+from ._saltutil_salt_master import has_master
 from ._saltutil_salt_minion import Resources, gen, has_resources, record
 
 log = logging.getLogger(__name__)
 
 # The master may also have cached a pillar that it compiled from the other grains.
-RESEND_GRAINS = Policy(stores=False, clean_cache=True)
+_REPAIR = Policy(stores=False, clean_cache=True)
+# A job's trial has not changed what "salt -I" goes by on 3008.7, and so neither may this.
+RESEND_GRAINS = _REPAIR._replace(retargets=False)
 
 
 class Superseded(Exception):
@@ -52,12 +55,8 @@ class _Refused(Exception):
         self.outcome = outcome
 
 
-class _CompileAgain(Exception):
-    """Aborts a refresh whose pillar may not be the last word."""
-
-
-class _Discarded(Exception):
-    """Aborts a refresh that was only to show the master the minion's grains."""
+class _Unsettled(Exception):
+    """Aborts a refresh whose pillar has changed the grains that it was compiled from."""
 
 
 class _Read(NamedTuple):
@@ -110,7 +109,7 @@ class Connection:
 
     def repair_master(self) -> None:
         """Compile once more: another compile has left data in the master that is not live."""
-        self.refresh_pillar(RESEND_GRAINS)
+        self.refresh_pillar(_REPAIR)
 
     def reload_modules(self, policy: Policy, **arguments: object) -> None:
         """Reload the code, with the grains that *policy* lets through."""
@@ -283,8 +282,8 @@ class _PillarRefresh:
         while True:
             try:
                 return await self._round()
-            except _CompileAgain as exc:
-                log.debug("Compiling again: %s", exc)
+            except _Unsettled:
+                log.debug("The new pillar changes a grain. Compiling again")
             except _Refused as exc:
                 self.was_refused = True
                 if self._master_has_other_grains():
@@ -317,26 +316,19 @@ class _PillarRefresh:
         return self._end(resources, connected)
 
     def _master_has_other_grains(self) -> bool:
-        return self._sent is not None and differs("grains", self._minion.opts["grains"], self._sent)
+        opts = self._minion.opts
+        if self._sent is None or not has_master(opts):
+            return False
+        return differs("grains", opts["grains"], self._sent)
 
     async def _resend_grains(self) -> Outcome:
         """Have the master compile from the live grains, and change nothing in the minion."""
-
-        def discard(pillar: Pillar) -> None:
-            # Or an earlier refresh could still go live, with grains that the master has just lost.
-            self._claim()
-            raise _Discarded
-
         connected = self._minion.connected
-        no_reload: private.Methods = {"module_refresh": lambda *args, **kwargs: None}
-        arguments = {"clean_cache": RESEND_GRAINS.clean_cache}
-        try:
-            await private.run_pillar_refresh(
-                self._minion, self._connection.stock, arguments, discard, None, no_reload
-            )
-        except _Discarded:
-            return Outcome(protocol.FRESH)
-        return _not_fetched(self._minion, connected)
+        if not (connected and await private.compile_only(self._minion, self._policy.retargets)):
+            return _not_fetched(self._minion, connected)
+        # Or an earlier refresh could still go live, with grains that the master has just lost.
+        self._claim()
+        return Outcome(protocol.FRESH)
 
     def _begin(self) -> None:
         reading = None
@@ -364,7 +356,7 @@ class _PillarRefresh:
         self._claim()
         self._policy = self._run.policy_now()
         if self._settling is not None and self._settling.needs_another_compile(pillar):
-            raise _CompileAgain("the new pillar changes a grain")
+            raise _Unsettled
         self._judge_pillar(pillar)
         compiled_from = self._read.grains
         self._judge_grains()
@@ -385,9 +377,6 @@ class _PillarRefresh:
         fault = pillar_fault(pillar, held, lenient=policy.judge and not policy.strict)
         if not fault:
             return
-        if policy.judge and not self._arguments["clean_cache"]:
-            self._arguments["clean_cache"] = True
-            raise _CompileAgain("the master caches render errors too, so this one may be fixed")
         has_a_good_one = not held.get("_errors")
         if policy.keep and has_a_good_one:
             self._connection.keep("pillar", fault)

@@ -20,8 +20,8 @@ from ._saltutil_core_faults import Fault
 from ._saltutil_core_protocol import EventData, Request
 from ._saltutil_core_timebox import Deadline
 from ._saltutil_salt_loader import Overlay, copy_opts
-from ._saltutil_salt_master import BROKEN_PILLAR, Top, is_rereading, read_top, recheck_top_file
 from ._saltutil_salt_stack import TOP_ENVS_KEY, Caller
+from ._saltutil_salt_top import BROKEN_PILLAR, Top, is_rereading, read_top, recheck_top_file
 from ._saltutil_sync_engine import StockSync, Sync, is_own
 from ._saltutil_sync_install import live_files
 from ._saltutil_sync_source import sees_file_server
@@ -186,6 +186,9 @@ class CallPlan:
             pillar = dict(invocation.pillar)
             self.top = read_top(invocation.opts, pillar, self.sync.source.client)
             self.doubt = self.top.fault
+            may_move = invocation.settings.wait and self.top.depends_on
+            if may_move and self.sync.source.environments() == ["base"]:
+                self.top = self.top._replace(depends_on=frozenset())  # There is nowhere to go.
             if pillar.get("_errors"):
                 self.doubt = BROKEN_PILLAR
         return self.top.environments

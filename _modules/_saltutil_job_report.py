@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_RENDERED_BEFORE = (
+    "This run was rendered before the change, so the Jinja in its SLS files has had the old data. "
+    "To render the states anew, use the saltutil.apply state."
+)
 # These differ between the daemon and a salt-call in somebody's shell.
 _SHELL_GRAINS = "cwd gid groupname locale_info path pythonexecutable shell systempath uid username"
 
@@ -36,11 +40,13 @@ class Report:
         self._synced: list[str] = []
         self._removed: list[str] = []
         self._changes: list[Changes] = []
+        self._changes_in_run: list[Changes] = []
         self._dropped: list[Changes] = []
         self._digests: dict[str, str] = {}
         self._not_loaded: dict[str, str] = {}
         self._newly_not_loaded: set[str] = set()
         self._broken: list[str] = []
+        self._volatile: list[str] | None = None
 
     def add_install(self, plan: CallPlan, verdict: Verdict) -> None:
         self.has_installed |= bool(plan.sync.changed_modules)
@@ -52,6 +58,7 @@ class Report:
     def add_refresh(self, refreshed: Refreshed) -> None:
         self.answers = refreshed.answers
         self._changes += refreshed.changes
+        self._changes_in_run.append(refreshed.in_run)
         self._dropped += [answer.get("dropped", {}) for answer in refreshed.answers]
 
     def add_prediction(
@@ -83,19 +90,21 @@ class Report:
         self._result = {**prediction, **self._for_a_rollout()}
 
     def result(self) -> object:
-        if self._settings.dry_run or not self._settings.details:
+        if self._settings.dry_run:
             return self._result
-        pillar = {key for change in self._changes for key in change.get("pillar", ())}
-        grains = sorted({key for change in self._changes for key in change.get("grains", ())})
-        try:
-            grains = self._steady(grains, self._job.tree())
-        except CommandExecutionError as exc:  # The refresh itself is live.
-            log.warning("Reporting all grains that differ, volatile ones too: %s", exc)
+        warning = self._rendered_before()
+        # Our own states put it in their comment.
+        if warning and not str(self._job.caller.running_state).startswith("saltutil.refresh_"):
+            self._job.caller.warn(warning)
+        if not self._settings.details:
+            return self._result
+        pillar = _keys("pillar", self._changes)
+        grains = self._steady_after_refresh(_keys("grains", self._changes))
         details: dict[str, object] = {
             # Not "result": Salt would take an empty list of synced modules for a failure.
             "return": self._result,
             "seconds": round(self._job.deadline.elapsed, 3),
-            "changed": {"pillar": sorted(pillar), "grains": grains},
+            "changed": {"pillar": pillar, "grains": grains},
             "synced": self._synced,
             "removed": self._removed,
             "masters": {
@@ -103,7 +112,19 @@ class Report:
                 for answer in self.answers
             },
         }
+        if warning:
+            details["warning"] = warning
         return {**details, **self._loading(), **self._for_a_rollout()}
+
+    def _rendered_before(self) -> str | None:
+        """Say so if the Jinja of the calling run has had other data than are live now."""
+        if not self._settings.insists or self._job.caller.running_state == "saltutil.apply":
+            return None
+        if _keys("pillar", self._changes_in_run):
+            return _RENDERED_BEFORE
+        if self._steady_after_refresh(_keys("grains", self._changes_in_run)):
+            return _RENDERED_BEFORE
+        return None
 
     def _add_code(self, plan: CallPlan, verdict: Verdict) -> None:
         self._digests = plan.digests
@@ -125,7 +146,7 @@ class Report:
             return {}
         dropped = {}
         for kind in ("pillar", "grains"):
-            dropped[kind] = sorted({key for each in self._dropped for key in each.get(kind, ())})
+            dropped[kind] = _keys(kind, self._dropped)
         answer: dict[str, object] = {"dropped": dropped, "broken": self._broken}
         if self._digests:
             view = self._job.caller.outside.view()
@@ -137,9 +158,21 @@ class Report:
             }
         return answer
 
+    def _steady_after_refresh(self, grains: list[str]) -> list[str]:
+        try:
+            return self._steady(grains, self._job.tree())
+        except CommandExecutionError as exc:  # The refresh itself is live.
+            log.warning("Reporting all grains that differ, volatile ones too: %s", exc)
+            return grains
+
     def _steady(self, grains: list[str], tree: Tree) -> list[str]:
         """Leave out the grains that differ on every read. Finding those takes a second."""
         if not grains or not self._settings.names_grains:
             return []
-        volatile = tree.run_with_proxy(volatile_grains, waiting_for="the grains")
-        return [name for name in grains if name not in volatile]
+        if self._volatile is None:
+            self._volatile = tree.run_with_proxy(volatile_grains, waiting_for="the grains")
+        return [name for name in grains if name not in self._volatile]
+
+
+def _keys(kind: str, changes: list[Changes]) -> list[str]:
+    return sorted({key for each in changes for key in each.get(kind, ())})

@@ -42,6 +42,7 @@ _ONLY_THE_DAEMON = "The minion daemon has got the new data, but this job has not
 class Refreshed(NamedTuple):
     answers: list[Done]  # One per master, or none without a daemon.
     changes: list[Changes]  # Only if the request asks for details.
+    in_run: Changes  # What has changed for the innermost state run, if a state has called.
 
 
 def compiles(request: Request) -> bool:
@@ -125,8 +126,9 @@ class Job:
         if compiles(request):
             self.master_has_other_grains = False
         changes = [answer["changed"] for answer in answers]
-        changes += self._switch(data, request)
-        return Refreshed(answers, changes)
+        own_changes = self._switch(data, request)
+        in_run = own_changes[0] if self.caller.running_state else {}
+        return Refreshed(answers, changes + own_changes, in_run)
 
     def resend_grains(self) -> None:
         """See to it that the master holds the minion's grains, and not those of a trial."""
@@ -213,14 +215,14 @@ class Job:
         return settle(self._opts, settling, compile_from, request["lenient"])
 
     def _switch(self, data: Compiled | None, request: Request) -> list[Changes]:
-        """Give the job *data* and the code on disk. For ``details``, name each scope's changes."""
+        """Give the job *data* and the code on disk. Name each scope's changes, if anybody asks."""
         if self.continues and (cause := renew_imports(self._opts)) and request["new_code"]:
             raise CommandExecutionError(cause)
         own_process = not self.caller.in_daemon or self._opts.get("multiprocessing", True)
         changes = []
         for index, scope in enumerate(self._scopes):
             fresh = _share(self._opts, data, index, scope.roster_grains())
-            if request["details"]:
+            if request["details"] or (index == 0 and self.caller.running_state):
                 held = {kind: scope.opts.get(kind) for kind in fresh}
                 changes.append(changed_keys(snapshot(held), snapshot(fresh)))
             scope.switch(fresh, own_process)

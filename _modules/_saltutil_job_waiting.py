@@ -42,6 +42,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_PARALLEL = (
+    "a state with 'parallel: True' runs in a process of its own, so it cannot give the rest of the "
+    "run new pillar, grains or modules. Remove 'parallel: True' from this state"
+)
+
 
 class _Moved(Exception):
     """By the new grains or pillar, the top file chooses other environments than the plan has."""
@@ -105,13 +110,16 @@ def question_for(call: Invocation, job: Job, attempt: Attempt, moves: Moves) -> 
         matches = expect.about_data(matches) if reads_grains(request) else []
     doubts_top = plan.suspects_top_file or moves.latest is not None
     must_compile = bool(settings.dry_run or plan.sync.changed_modules or matches or doubts_top)
+    top_depends_on = plan.top.depends_on if plan.top and reads_grains(request) else frozenset()
+    # The top file has chosen by the data that this call is about to replace.
+    must_compile |= "pillar" in top_depends_on and compiles(request)
     if reads_grains(request):
         # These two have the data anyway, so the top file can be read by it.
         must_compile |= call.syncs and (is_repeat or job.continues)
         # A lone salt-call has only the pillar that it compiled as it started.
         must_compile |= is_alone and (is_repeat or "_errors" in call.pillar)
     # Without a daemon, nobody else would see whether the grains that were asked for are whole.
-    must_read = is_alone and request["force_refresh"]
+    must_read = (is_alone and request["force_refresh"]) or "grains" in top_depends_on
     if not (must_compile or must_read or names or candidate.untried(plan.sync.forms)):
         return None
     return question._replace(
@@ -123,6 +131,7 @@ def question_for(call: Invocation, job: Job, attempt: Attempt, moves: Moves) -> 
         compiled=moves.data,
         environments=plan.top.environments if plan.top else None,
         doubts_top=doubts_top,
+        top_reads_grains="grains" in top_depends_on,
     )
 
 
@@ -289,12 +298,17 @@ class WaitingCall(contextlib.ExitStack):
         else:
             plan.make()
         request = plan.request()
-        request["clean_cache"] |= repeat
+        # A pillar from the master's cache is neither current, nor compiled from the new grains.
+        # Only refresh_pillar goes past that cache by default, so only there is False a choice.
+        chooses = self._invocation.name in ("refresh_pillar", "pillar_refresh")
+        request["clean_cache"] |= repeat or not chooses
         request["keep"] = self._keeps
         request["lenient"] = self._settings.lenient
         request["at_once"] = self._settings.on_the_side
         request["expect"] = self._matches
         request["details"] = self._settings.details
+        if self._job.caller.is_parallel and self._settings.insists and reads_grains(request):
+            raise CommandExecutionError(_PARALLEL)
         # Reaching for the daemon changes nothing, and finds what would fail after the install.
         daemon = self._daemon if request["steps"] else None
         if daemon and compiles(request) and self._opts.get("master_type") == "disable":

@@ -126,7 +126,8 @@ JOB = Capability(
     "a waiting call fails if its job goes on, as a state run does",
     {
         "salt.state:State.__init__": "opts _pillar_override _init_kwargs initial_pillar",
-        "salt.state:State.call": "self low inject_globals",
+        "salt.state:State.call": "self low inject_globals cdata warnings",
+        "salt.state:State._call_parallel_target": "instance",
         "salt.state:State.load_modules": "data= functions states",
         "salt.utils.templates:render_jinja_tmpl": "decoded_context",
         "salt.loader.lazy:LazyLoader.clear": "_lock initial_load",

@@ -1,14 +1,11 @@
-"""What a job asks of the master: pillars, the top file's environments, and answers about files."""
+"""What a job asks of the master: pillars, and answers about files."""
 
 from __future__ import annotations
 
-import contextlib
 import importlib
-import inspect
 import logging
-import threading
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import salt.channel.client
@@ -17,7 +14,7 @@ import salt.pillar
 import salt.state
 import salt.utils.dictupdate
 import salt.utils.url
-from salt.exceptions import CommandExecutionError, SaltException, SaltRenderError
+from salt.exceptions import CommandExecutionError, SaltException
 from salt.utils.asynchronous import SyncWrapper
 
 from ._saltutil_core_changes import PROCESS_GRAINS, differs
@@ -26,20 +23,17 @@ from ._saltutil_core_protocol import Grains, Opts, Pillar
 from ._saltutil_core_timebox import with_com
 from ._saltutil_salt_contract import RELEASE
 from ._saltutil_salt_grains import Settling
-from ._saltutil_salt_loader import Overlay, copy_opts
+from ._saltutil_salt_loader import copy_opts
 from ._saltutil_salt_minion import gen
-from ._saltutil_salt_stack import Choice, View
+from ._saltutil_salt_stack import View
 
 log = logging.getLogger(__name__)
 
-BROKEN_PILLAR = "the pillar had errors when the top file chose the environments"
 SERVER_ERROR = "the file server reported an error; see its log"
 
 # A master has no bulk request for hashes, and a channel carries one request at a time.
 _MAX_CHANNELS = 4
 _REQUESTS_PER_CHANNEL = 8
-# It marks a thread, because the code that looks for it may be another tree's copy of this file.
-_REREADING = "saltutil_wait_rereads_the_top_file"
 
 
 def has_master(opts: Opts) -> bool:
@@ -99,9 +93,6 @@ def compile_views(opts: Opts, grains: Grains, views: list[View], clean_cache: bo
         if environments not in shared:
             # Not with the override yet: a master that has no cached pillar would store it.
             last = _compile(own, clean_cache)
-            if last.get("_errors") and not clean_cache:
-                # The master caches render errors too, so this one may have been mended.
-                last = _compile(own, clean_cache=True)
             shared[environments] = last
         pillar = _merged(own, shared[environments], view.override)
         if view.override and not pillar.get("_errors") and differs("pillar", view.held, pillar):
@@ -169,121 +160,6 @@ def _merged(opts: Opts, pillar: Pillar, override: Pillar | None) -> Pillar:
         merge_lists=opts.get("pillar_merge_lists", False),
     )
     return merged
-
-
-# The top file. Salt takes one that fails to download or render for none at all, and a sync would
-# then delete the modules of the environments that it names.
-
-
-class Top(NamedTuple):
-    """The environments that the top file chooses for a sync."""
-
-    environments: list[str]
-    fault: str | None = None  # If there is one, the environments may be too few.
-
-
-def read_top(opts: Opts, pillar: Pillar, client: salt.fileclient.Client) -> Top:
-    """Read the top file by *pillar* and by the grains in *opts*."""
-    faults: list[str] = []
-    checked = _checked(client, faults)
-    arguments: dict[str, object] = {"initial_pillar": pillar}
-    # Before 3006.5 it makes a client of its own, and ours has to take that one's place.
-    if "file_client" in inspect.signature(salt.state.HighState).parameters:
-        arguments["file_client"] = checked
-    with (
-        salt.state.HighState(copy_opts(opts), **arguments) as highstate,
-        _using(highstate, checked),
-    ):
-        matches = _top_matches(highstate, faults, always=False)
-    return Top(list(matches) or ["base"], "; ".join(faults) or None)
-
-
-def recheck_top_file(choice: Choice) -> str | None:
-    """Read a running highstate's top file again. Say why its environments may be too few."""
-    highstate = choice.highstate
-    if highstate.opts["pillar"].get("_errors"):
-        return BROKEN_PILLAR
-    faults: list[str] = []
-    try:
-        with _using(highstate, _checked(highstate.client, faults)), rereading():
-            matches = _top_matches(highstate, faults, always=True)
-    except SaltException as exc:
-        return f"a second read of the top file raised {type(exc).__name__}"
-    for saltenv in highstate.matches_whitelist(matches, choice.whitelist):
-        if saltenv not in choice.environments:
-            faults.append(f"the top file also names '{saltenv}'")
-    return "; ".join(faults) or None
-
-
-@contextlib.contextmanager
-def _using(highstate: salt.state.HighState, client: Overlay) -> Iterator[None]:
-    own = highstate.client
-    highstate.client = client
-    try:
-        yield
-    finally:
-        highstate.client = own
-
-
-@contextlib.contextmanager
-def rereading() -> Iterator[None]:
-    """Mark a second read of the top file. A sync that its Jinja calls has run already."""
-    marks = vars(threading.current_thread())
-    marks[_REREADING] = True
-    try:
-        yield
-    finally:
-        del marks[_REREADING]
-
-
-def is_rereading() -> bool:
-    return hasattr(threading.current_thread(), _REREADING)
-
-
-def _top_matches(
-    highstate: salt.state.HighState, faults: list[str], always: bool
-) -> Mapping[str, object]:
-    """Match the top file. A highstate *always* asks master_tops; a sync only if it has a top."""
-
-    def get_tops(*args: object, **kwargs: object) -> object:
-        try:
-            return highstate.get_tops(*args, **kwargs)
-        except SaltRenderError:
-            # The error's own text is left out, because it may quote pillar. Salt logs it.
-            faults.append("the top file failed to render; see the minion log")
-            raise
-
-    try:
-        top = type(highstate).get_top(Overlay(highstate, get_tops=get_tops))
-        if not top and not always:
-            return {}
-        matches: Mapping[str, object] = highstate.top_matches(top)
-        return matches
-    except (AttributeError, LookupError, TypeError, ValueError):
-        # Salt does not check the top file's shape before it relies on it.
-        log.exception("The top file is malformed")
-        faults.append("the top file is malformed: each target needs a list of SLS names")
-    return {}
-
-
-def _checked(client: salt.fileclient.Client, faults: list[str]) -> Overlay:
-    """Stand in for *client*, and add to *faults* each failure that it passes off as no file."""
-
-    def cache_file(url: str, saltenv: str = "base", *args: object, **kwargs: object) -> object:
-        cached = client.cache_file(url, saltenv, *args, **kwargs)
-        if not cached and url.startswith("salt://"):
-            path = salt.utils.url.parse(url)[0]
-            if not confirms_absence(client, path, saltenv):
-                faults.append(download_error(path, saltenv))
-        return cached
-
-    def envs() -> object:
-        answer = client.envs()
-        if not isinstance(answer, list):
-            faults.append(SERVER_ERROR)
-        return answer
-
-    return Overlay(client, cache_file=cache_file, envs=envs)
 
 
 # Requests about files for which Salt's client has no public method.

@@ -15,8 +15,10 @@ from typing import Any, Protocol, TypedDict
 
 import salt.loader
 import salt.payload
+import salt.pillar
 import salt.utils
 import salt.utils.event
+from salt.exceptions import SaltClientError
 from salt.loader.lazy import LazyLoader
 from salt.minion import Minion, MinionManager
 
@@ -143,6 +145,28 @@ async def run_pillar_refresh(
             shrink_opts(staged)
         if merges:
             minion.opts["ssh_merge_pillar"] = merges
+
+
+async def compile_only(minion: Minion, retargets: bool) -> bool:
+    """Have the master compile a pillar from the live grains, drop that, and tell if it came."""
+    opts = minion.opts
+    arguments = {"pillarenv": opts.get("pillarenv"), "clean_cache": True}
+    if "snapshot" in inspect.signature(salt.pillar.get_async_pillar).parameters:
+        arguments["snapshot"] = retargets
+    compiler = salt.pillar.get_async_pillar(
+        opts, opts["grains"], opts["id"], opts["saltenv"], **arguments
+    )
+    try:
+        await compiler.compile_pillar()
+    except SaltClientError as exc:
+        log.error("Could not send the master the minion's grains: %s", exc)
+        return False
+    finally:
+        if hasattr(compiler, "aclose"):  # On a running loop, 3008.7 can close it only this way.
+            await compiler.aclose()
+        else:
+            compiler.destroy()
+    return True
 
 
 def share_pillar(minion: Minion, pillar: Pillar) -> None:

@@ -1,33 +1,25 @@
-"""Find the calling job, give it new pillar, grains and code, and run its states anew.
+"""Find the calling job, and give it new pillar, grains and code.
 
 Salt hands a function no reference to the job that called it, so the job is read off the stack.
 """
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-import salt.utils.url
-from salt.exceptions import CommandExecutionError
 from salt.loader.lazy import LazyLoader
 from salt.state import BaseHighState, State
 
 from . import _saltutil_salt_contract as contract
-from ._saltutil_core_faults import keep_render_errors_out_of_logs, render_fault
 from ._saltutil_core_protocol import Grains, Opts, Pillar
 from ._saltutil_salt_loader import linked_loaders, rebind, unload
 
 # Where stock saltutil remembers, for the rest of a job, which environments the top file chose.
 TOP_ENVS_KEY = "saltutil._top_file_envs"
 
-_BROKEN_PILLAR = "Pillar failed to render"
-_ENDED = "saltutil_wait_ended"
 _MINIONS = ("salt.minion", "metaproxy.proxy", "metaproxy.deltaproxy")
-# These arguments of a state run limit what it may do, so they bind a run inside it too.
-_INHERITED = ("exclude", "whitelist", "localconfig", "state_events", "__pub_jid")
 
 
 class LoaderCall(NamedTuple):
@@ -74,6 +66,7 @@ class Scope:
         self.templates: list[Mapping[str, object]] = []  # The variables of Jinja that is running.
         self.state: State | None = None
         self.low: object = None  # The state that is running, if one is.
+        self.call_data: dict[str, Any] = {}  # Salt adds the "warnings" in it to that one's result.
         self.started_by: LoaderCall | None = None  # Such as state.apply.
 
     @property
@@ -138,6 +131,7 @@ class Caller:
         self.runs: list[Scope] = []  # The state runs, innermost first.
         self.outside = Scope(opts)
         self.in_daemon = False
+        self.is_parallel = False  # It is a state that Salt runs apart from the rest of its run.
         self.daemon_opts: Opts | None = None  # Of the connection that a published job came through.
         self.choice: Choice | None = None  # Only during a highstate's own sync.
         self._opts = opts
@@ -160,6 +154,18 @@ class Caller:
         if lone or not calls:
             return self.runs
         return [*self.runs, self.outside]
+
+    @property
+    def running_state(self) -> str | None:
+        """Name the state function that is running, such as ``module.run``, if one is."""
+        low = self.runs[0].low if self.runs else None
+        if not isinstance(low, Mapping):
+            return None
+        return f"{low['state']}.{low['fun']}"
+
+    def warn(self, text: str) -> None:
+        """Add a warning to the result of the state that is running."""
+        self.runs[0].call_data.setdefault("warnings", []).append(text)
 
     def confirm(self) -> None:
         """Raise unless the stack was understood. A job that was not found would stay stale."""
@@ -195,6 +201,7 @@ class Caller:
             self.runs[-1].started_by = call
 
     def _read_state_frame(self, frame: Any, function: str) -> None:
+        self.is_parallel |= function == "call_parallel_target"
         state = _state_of(frame.f_locals)
         if state is None:
             return
@@ -206,92 +213,10 @@ class Caller:
             self.outside = Scope(self._opts)
         if function == "call" and self.runs[-1].low is None:
             self.runs[-1].low = frame.f_locals.get("low")
+            self.runs[-1].call_data = frame.f_locals.get("cdata", {})
         elif function == "load_dynamic":
             whitelist = frame.f_back.f_locals.get("whitelist")
             self.choice = Choice(frame.f_locals["self"], frame.f_locals["matches"], whitelist)
-
-
-def rerun(
-    opts: Opts,
-    functions: Mapping[str, Callable[..., object]],
-    mods: object,
-    sync_all: Callable[[object], object],
-) -> dict[str, object] | None:
-    """Call *sync_all* with the run's saltenv, then apply *mods* or the highstate inside that run.
-
-    Do nothing, and return None, in a run that was itself started in this way.
-    """
-    contract.require(contract.APPLY, contract.JOB)
-    caller = Caller(opts)
-    caller.confirm()
-    if [call.name for call in caller.calls].count("saltutil.rerun") > 1:
-        return None
-    run = next(iter(caller.runs), None)
-    if run is None or run.started_by is None or run.started_by.name == "state.pkg":
-        raise CommandExecutionError(
-            "saltutil.apply runs only as a state, and neither under salt-ssh nor in a spawned "
-            "parallel state: there the run cannot be rendered anew"
-        )
-    given = run.started_by.kwargs
-    # Not the run's options: state.sls sets "base" there, which would hide the other environments.
-    opts["saltenv"] = given.get("saltenv") or caller.outside.opts["saltenv"]
-    refreshed = sync_all(opts["saltenv"])
-
-    function = "state.apply"
-    if run.started_by.name == "state.top" and not mods:  # This run's highstate has its own top.
-        function = "state.top"
-        mods = salt.utils.url.parse(run.opts["state_top"])[0]
-    with _sharing_pauses(run.state, given.get("__pub_jid")):
-        states = functions[function](
-            mods,
-            **{name: given[name] for name in _INHERITED if name in given},
-            saltenv=opts["saltenv"],
-            pillarenv=run.opts.get("pillarenv"),
-            pillar=run.override,
-            test=opts["test"],
-            concurrent=True,
-            queue=False,
-        )
-    # The inner run compiles a pillar of its own, and Salt returns that one's errors as they are.
-    if isinstance(states, list) and states and str(states[0]).startswith(_BROKEN_PILLAR):
-        fault = render_fault({"_errors": states[1:]})
-        if fault:
-            keep_render_errors_out_of_logs()
-            states = [fault.detail]
-    return {"refresh": refreshed, "states": states}
-
-
-@contextlib.contextmanager
-def _sharing_pauses(outer: Any, jid: object) -> Iterator[None]:
-    """Have ``state.pause`` and ``soft_kill`` treat *outer* and a run inside it as one run."""
-    stock = State.call_high
-
-    def call_high(inner: Any, *args: object, **kwargs: object) -> object:
-        def check_pause(low: object) -> object:
-            action = State.check_pause(inner, low)
-            if action == "kill":
-                outer.check_pause = lambda low: "kill"
-            return action
-
-        def call_listen(*args: object, **kwargs: object) -> object:
-            results = State.call_listen(inner, *args, **kwargs)
-            # Next, Salt deletes the job's pause file, which the outer run still needs.
-            inner.jid = None
-            return results
-
-        if jid is not None and inner.jid == jid and _ENDED not in vars(call_high):
-            vars(inner).update(check_pause=check_pause, call_listen=call_listen)
-        return stock(inner, *args, **kwargs)
-
-    vars(call_high)["__wrapped__"] = stock
-    State.call_high = call_high
-    try:
-        yield
-    finally:
-        # A job in another thread may have wrapped it in turn. The last to end takes both off.
-        vars(call_high)[_ENDED] = True
-        while _ENDED in vars(State.call_high):
-            State.call_high = State.call_high.__wrapped__
 
 
 def _state_of(names: Mapping[str, Any]) -> State | None:

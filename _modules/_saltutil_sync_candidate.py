@@ -38,12 +38,11 @@ from ._saltutil_salt_master import (
     as_secret,
     compile_views,
     grains_for_job,
-    read_top,
-    rereading,
     settle,
     source_name,
 )
 from ._saltutil_salt_stack import View
+from ._saltutil_salt_top import read_top, rereading
 from ._saltutil_sync_engine import loaded_as, loaders_folder, module_name
 from ._saltutil_sync_install import live_files
 
@@ -69,6 +68,7 @@ class Question(NamedTuple):
     compiled: Compiled | None = None  # From an earlier candidate. It holds for the same grains.
     environments: list[str] | None = None  # Those of the plan, if it is the top file that chooses.
     doubts_top: bool = False  # The top file is to be read even if the data are as they were.
+    top_reads_grains: bool = False  # New grains are a reason to compile, and to read it by both.
 
 
 class Verdict(NamedTuple):
@@ -254,7 +254,10 @@ class Candidate:
             return self._weighed(first._replace(trials=settled), question)
 
         unmet = self._modules.unmet(question.names, first.trials)
-        if not (question.must_compile or first.needs_pillar or unmet):
+        may_move = question.top_reads_grains and differs(
+            "grains", self._opts["grains"], first.reading.grains
+        )
+        if not (question.must_compile or first.needs_pillar or unmet or may_move):
             return self._weighed(first, question)
         if not first.needs_pillar:
             settled = dict(first.trials)

@@ -86,7 +86,7 @@ _HELPERS = {
     "core": "changes expect faults protocol timebox",
     "daemon": "connection hook queue",
     "job": "call link plan report update waiting",
-    "salt": "bus code contract grains imports loader master minion stack",
+    "salt": "apply bus code contract grains imports loader master minion stack top",
     "sync": "candidate engine install master source",
 }
 # The state engine's reloads, a highstate's sync, and the one for sync_mods.
@@ -234,7 +234,7 @@ def rerun(
         given["dry_run"] = opts["test"]
         return _dispatch(opts, "sync_all", given, {"saltenv": saltenv})
 
-    return _fitting_helper("salt_stack", opts).rerun(opts, __salt__, mods, sync_all)
+    return _fitting_helper("salt_apply", opts).rerun(opts, __salt__, mods, expect, sync_all)
 
 
 # The arguments.

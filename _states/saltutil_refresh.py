@@ -20,6 +20,7 @@ Result = Dict[str, Any]
 __virtualname__ = "saltutil"
 
 _NO_MODULES = "This state needs saltutil-wait's _modules of the same release; run saltutil.sync_all"
+_ALWAYS_WAITS = "This state always waits, so wait can only be True. Not to wait, use module.run"
 _SKIPPED = "Skipped: saltutil.apply does nothing inside a run that it has started"
 
 
@@ -33,6 +34,7 @@ def refresh_pillar(
     clean_cache: bool = True,
     notify_master: bool = False,
     expect: object = None,
+    wait: object = None,
 ) -> Result:
     """
     Make the master's current pillar live, in the minion and in the rest of this run. The
@@ -45,7 +47,7 @@ def refresh_pillar(
             - timeout: 60
     """
     stock = {"clean_cache": clean_cache}
-    return _refresh(name, "pillar", ("pillar",), stock, timeout, notify_master, expect)
+    return _refresh(name, "pillar", ("pillar",), stock, timeout, notify_master, expect, wait)
 
 
 def refresh_grains(
@@ -55,6 +57,7 @@ def refresh_grains(
     clean_pillar_cache: bool = False,
     notify_master: bool = False,
     expect: object = None,
+    wait: object = None,
 ) -> Result:
     """
     Make the current grains live, and the pillar that is compiled from them, in the minion and
@@ -70,11 +73,17 @@ def refresh_grains(
     stock = {"refresh_pillar": refresh_pillar}
     if clean_pillar_cache:  # The first releases of 3006 reject that argument.
         stock["clean_pillar_cache"] = clean_pillar_cache
-    return _refresh(name, "grains", ("grains", "pillar"), stock, timeout, notify_master, expect)
+    return _refresh(
+        name, "grains", ("grains", "pillar"), stock, timeout, notify_master, expect, wait
+    )
 
 
 def refresh_modules(
-    name: str, timeout: Optional[float] = None, notify_master: bool = False, expect: object = None
+    name: str,
+    timeout: Optional[float] = None,
+    notify_master: bool = False,
+    expect: object = None,
+    wait: object = None,
 ) -> Result:
     """
     Reload the modules, in the minion and in the rest of this run. Reports no changes.
@@ -84,7 +93,7 @@ def refresh_modules(
         reload modules:
           saltutil.refresh_modules: []
     """
-    return _refresh(name, "modules", (), {}, timeout, notify_master, expect)
+    return _refresh(name, "modules", (), {}, timeout, notify_master, expect, wait)
 
 
 def apply(
@@ -167,14 +176,17 @@ def _refresh(
     timeout: Optional[float],
     notify_master: bool,
     expect: object,
+    wait: object,
 ) -> Result:
+    if wait is not None and str(wait).strip(" '\"").lower() not in ("true", "yes", "1"):
+        return _result(name, False, _ALWAYS_WAITS)
     # The stock function would take wait=True too, and report success whatever happened.
     if "saltutil.pending" not in __salt__:
         return _result(name, False, _NO_MODULES)
     function = f"refresh_{what}"
     ours = {"timeout": timeout, "expect": expect}
-    # Naming the changed grains can take a second, so it is asked for only where they are shown.
-    details = "pillar" if reported == ("pillar",) else bool(reported)
+    # Naming the changed grains can take a second, which a refresh of the pillar is spared.
+    details = "pillar" if what == "pillar" else True
     try:
         if __opts__["test"]:
             pending = __salt__["saltutil.pending"](function=function, kwarg=stock, **ours)
@@ -188,7 +200,10 @@ def _refresh(
     except SaltException as exc:
         return _result(name, False, f"Could not refresh the {what}: {exc}")
     changes = {kind: answer["changed"][kind] for kind in reported}
-    return _result(name, True, f"Refreshed the {what}", changes)
+    comment = f"Refreshed the {what}"
+    if "warning" in answer:
+        comment += f". {answer['warning']}"
+    return _result(name, True, comment, changes)
 
 
 def _result(

@@ -77,7 +77,7 @@ def test_bystanders_fail_no_sync_and_stop_no_deleting(unusual):
 
 
 @pytest.mark.one_line(3008)
-def test_an_error_that_the_master_has_cached_fails_no_call(unusual):
+def test_a_waiting_call_goes_past_the_pillar_cache_unless_it_is_told_not_to(unusual):
     master = unusual.master
     master.deploy("sync.sls", {"sync": {"saltutil.refresh_grains": []}})
     master.write("app.sls", "a: [b", tree="pillar")
@@ -86,12 +86,15 @@ def test_an_error_that_the_master_has_cached_fails_no_call(unusual):
     unusual.call("saltutil.sync_all", wait=True)
     assert unusual.call("probe.pillar", "value") == "mended"
 
-    # A good first try leaves the cache alone. Only a repeat clears it.
     master.pillar(value="newer")
-    unusual.call("saltutil.sync_all", wait=True)
+    unusual.call("saltutil.refresh_pillar", wait=True, clean_cache=False)
     assert unusual.call("probe.pillar", "value") == "mended"
-    unusual.call("saltutil.sync_all", expect="I@value:newer")
+    unusual.call("saltutil.refresh_pillar", expect="I@value:newer", clean_cache=False)
     assert unusual.call("probe.pillar", "value") == "newer"
+    for function in ("sync_all", "refresh_grains"):
+        master.pillar(value=function)
+        unusual.call(f"saltutil.{function}", wait=True)
+        assert unusual.call("probe.pillar", "value") == function
 
 
 @pytest.mark.one_line(3008)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lab import until
+from tests.lab import SALT_RELEASE, until
 from tests.lab.states import by_id
 
 NOTHING = {"pillar": [], "grains": [], "modules": []}
@@ -99,7 +99,10 @@ def test_a_dry_run_and_a_refusal_leave_the_master_with_the_live_grains(resync, m
     assert compiles_of(minion.call, "saltutil.pending") == 1
 
     master.write("_grains/role.py", "def role(): return {'role': 'database'}")
+    master.pillar(value="not live")
     assert compiles_of(minion.call, "saltutil.pending") == 2
+    # Before 3008.7 every compile changes what "salt -I" goes by, and no minion can undo that.
+    assert minion.is_found_by("value:not live", "pillar") == (SALT_RELEASE < (3008, 7))
     master.write("app.sls", "a: [b", tree="pillar")
     compiles_of(minion.fail, "saltutil.sync_all", wait=True)
 

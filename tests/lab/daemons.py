@@ -438,10 +438,10 @@ class Target:
         job = Job(self.master, self.id, "test.ping", (), {}, ("compound", f"{tgt_type}@{tgt}"))
         return self.id in job.targeted and job.value()
 
-    def is_found_by(self, grain):
-        """Tell whether the master alone, as for ``mine.get``, finds this minion by a grain."""
+    def is_found_by(self, target, tgt_type="grain"):
+        """Tell whether the master alone, as for ``mine.get``, finds this minion."""
         check = salt.utils.minions.CkMinions(self.master.opts).check_minions
-        return self.id in check(grain, "grain", greedy=False)["minions"]
+        return self.id in check(target, tgt_type, greedy=False)["minions"]
 
     def ample_timeout(self):
         """Time a healthy refresh, for a test that has to get some way before its call times out."""

@@ -16,7 +16,8 @@ from _modules._saltutil_job_link import Refused
 from _modules._saltutil_job_update import Refreshed
 from _modules._saltutil_salt_code import Trial
 from _modules._saltutil_salt_grains import Reading, Settling
-from _modules._saltutil_salt_master import Compiled, Top
+from _modules._saltutil_salt_master import Compiled
+from _modules._saltutil_salt_top import Top
 from _modules._saltutil_sync_candidate import Verdict, is_fault
 from _modules._saltutil_sync_install import Overtaken
 from _modules.saltutil import Invocation, Settings
@@ -42,7 +43,7 @@ class World:
         self.job = mock.Mock(continues=False, has_own_pillar=False, has_own_pillarenv=False)
         self.job.master_has_other_grains = False
         self.job.tree.return_value.lacks_proxy = False
-        self.job.caller.calls = []
+        self.job.caller.configure_mock(calls=[], is_parallel=False)
         self.job.views.return_value = []
         self.job.refresh = self._refresh
         self.link = link = mock.Mock(may_still_land=False)
@@ -99,7 +100,7 @@ class World:
     def _refresh(self, link, request, data):
         self.steps.append("refresh")
         self.refresh()
-        return Refreshed([], [])
+        return Refreshed([], [], {})
 
 
 @pytest.fixture
@@ -167,7 +168,6 @@ def test_nothing_is_installed_while_expect_is_unmet(world):
         "install",
         "refresh",
     ]
-    assert [question.clean_cache for question in world.questions] == [False, True]
 
 
 def test_what_stocks_sync_has_copied_is_refreshed_while_expect_is_unmet(world):
