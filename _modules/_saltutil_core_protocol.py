@@ -23,6 +23,8 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 Opts = MutableMapping[str, Any]
 Grains = dict[str, object]
+# The grains that each source gave, such as the function "rack.position". A broken one gave none.
+GrainSources = dict[str, list[str]]
 Pillar = dict[str, object]
 # An event's data as it comes off the bus, before anything is known about it.
 EventData = Mapping[str, Any]
@@ -89,6 +91,7 @@ class Request(TypedDict, total=False):
     keep: bool  # A broken pillar or broken grains must not replace good ones.
     lenient: bool  # A pillar that has the very errors of the held one is no failure.
     guards: list[str]  # Compound matches that new grains and pillar must meet to go live.
+    grain_sources: GrainSources  # Of the live grains, in case the hook has not seen those read.
     at_once: bool  # The code and the grains are to go live whatever becomes of the pillar.
     resend_grains: bool  # Nothing is to change. The master is to get the live grains again.
     same_grains: bool  # The job has put the old files back, and the daemon is to follow.

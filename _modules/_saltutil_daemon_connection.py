@@ -1,6 +1,6 @@
 """Run Salt's own refreshes on one master connection, and find out how they went.
 
-1. A refresh that a job asked for reads the grains itself, so that it can tell if they are whole.
+1. It watches Salt read the grains, so that it can tell where each comes from, and if all are whole.
 2. With ``keep``, broken grains or a broken pillar do not replace good ones.
 3. If it is ``staged``, the code and the grains too stay as they are until a good pillar is in hand.
 4. If that pillar changes a grain that reads it, it is dropped, and compiled again.
@@ -28,7 +28,7 @@ from ._saltutil_core_changes import differs, schedule_fields
 from ._saltutil_core_faults import Failure, Fault, pillar_fault
 from ._saltutil_core_protocol import Grains, Outcome, Pillar
 from ._saltutil_daemon_queue import Policy, Queue, Run, Waiter
-from ._saltutil_salt_grains import READ_AT, Reading, Settling, read_grains
+from ._saltutil_salt_grains import READ_AT, SOURCES, Reading, Settling, read_grains, read_unjudged
 from ._saltutil_salt_loader import copy_opts, unmet_matches
 from ._saltutil_salt_master import has_master
 from ._saltutil_salt_minion import Resources, gen, has_resources, record
@@ -63,9 +63,12 @@ class _Read(NamedTuple):
     """Grains that are ready to go live. Those of a higher *order* were read later."""
 
     order: int
-    grains: Grains | None  # With None, Salt reads them itself, and takes what it gets.
-    fault: Fault | None = None
-    time: float = 0
+    reading: Reading
+    fault: Fault | None  # It differs from the reading's if broken grains are taken as they are.
+
+    @property
+    def grains(self) -> Grains:
+        return self.reading.grains
 
 
 class Connection:
@@ -164,7 +167,7 @@ class Connection:
         return _outcome(fault)
 
     def settling(self, policy: Policy) -> Settling | None:
-        """Read the grains, unless nobody judges and that is left to Salt."""
+        """Read the grains, unless nobody judges them."""
         if not policy.judge:
             return None
         minion = self.minion
@@ -181,20 +184,18 @@ class Connection:
     def admit(self, reading: Reading | None, policy: Policy) -> _Read:
         """Decide which grains are to go live after *reading*."""
         order = next(self._orders)
-        if reading is None:
-            return _Read(order, None)
-        if not reading.fault:
-            return _Read(order, reading.grains, time=reading.time)
-        if not policy.keep:
-            return _Read(order, None, reading.fault)
+        fault = reading.fault if reading else None
+        if reading is None or (fault and not policy.keep):
+            proxy = private.proxy_of(self.minion)
+            reading = read_unjudged(self.minion.opts, proxy, policy.force_refresh)
         # With this option Salt rereads the grains for each job, so they are not kept for long.
-        if not self.minion.opts.get("grains_refresh_pre_exec"):
-            self.keep("grains", reading.fault)
-        return _Read(order, reading.grains, reading.fault)
+        elif fault and not self.minion.opts.get("grains_refresh_pre_exec"):
+            self.keep("grains", fault)
+        return _Read(order, reading, fault)
 
-    def check_guards(self, policy: Policy, grains: Grains | None, pillar: Pillar) -> None:
+    def check_guards(self, policy: Policy, grains: Grains, pillar: Pillar) -> None:
         """Raise unless the new data meet what their callers expect."""
-        if not policy.guards or grains is None:
+        if not policy.guards:
             return
         future = copy_opts(self.minion.opts, grains=grains, pillar=pillar)
         if unmet := unmet_matches(future, sorted(policy.guards)):
@@ -204,17 +205,15 @@ class Connection:
     def go_live(self, read: _Read, **arguments: object) -> None:
         """Reload the modules with the grains of *read*, unless later ones are live already."""
         minion = self.minion
-        module_refresh = self.stock["module_refresh"]
         outdated = read.order < self._live_order
         grains = minion.opts["grains"] if outdated else read.grains
-        if grains is None or not (outdated or read.fault):
-            minion.opts[READ_AT] = time.time() if grains is None else read.time
+        if not outdated:
             self._live_order = read.order
+        if not outdated and not read.reading.fault:
+            minion.opts[READ_AT] = read.reading.time
+            minion.opts[SOURCES] = read.reading.sources or minion.opts.get(SOURCES)
             record(minion).get("kept", {}).pop("grains", None)
-        if grains is None:
-            module_refresh(minion, **arguments)
-        else:
-            private.reload_with(minion, module_refresh, grains, **arguments)
+        private.reload_with(minion, self.stock["module_refresh"], grains, **arguments)
         self._reloaded_at = time.monotonic()
 
     def keep(self, what: str, fault: Fault) -> None:
@@ -363,9 +362,7 @@ class _PillarRefresh:
         self._judge_resources(pillar)
         connection.check_guards(self._policy, self._read.grains, pillar)
         record(self._minion).get("kept", {}).pop("pillar", None)
-        is_newer = self._read.grains is not None and differs(
-            "grains", compiled_from, self._read.grains
-        )
+        is_newer = differs("grains", compiled_from, self._read.grains)
         if self._is_staged or is_newer:
             connection.go_live(self._read, force_refresh=self._policy.force_refresh)
         connection.sent_fields = schedule_fields(pillar)

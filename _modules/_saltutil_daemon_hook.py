@@ -26,6 +26,7 @@ from ._saltutil_core_changes import changed_keys, dropped_keys, fingerprint, onl
 from ._saltutil_core_protocol import Done, EventData, Hello, Master, Opts, Outcome, Request
 from ._saltutil_daemon_connection import RESEND_GRAINS, Connection, Superseded
 from ._saltutil_daemon_queue import Policy
+from ._saltutil_salt_grains import SOURCES
 from ._saltutil_salt_imports import renew_imports, restart_needed
 from ._saltutil_salt_loader import unmet_matches
 from ._saltutil_salt_minion import gen, record
@@ -287,6 +288,8 @@ class Hook:
         if request.get("resend_grains"):
             return await connection.refresh_pillar(RESEND_GRAINS)
         policy = self._request_policy(minion, request)
+        if not minion.opts.get(SOURCES):
+            minion.opts[SOURCES] = request.get("grain_sources")
         old_code = renew_imports(minion.opts)
         if request.get("same_grains"):
             connection.follow_undo(request.get("installed_at", math.inf))

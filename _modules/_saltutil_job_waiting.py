@@ -26,11 +26,12 @@ from . import _saltutil_salt_contract as contract
 from ._saltutil_core_changes import snapshot
 from ._saltutil_core_faults import Failure, Fault
 from ._saltutil_core_protocol import Request, Snapshot
-from ._saltutil_core_timebox import Timeout
+from ._saltutil_core_timebox import Timeout, plain
 from ._saltutil_job_link import Link, Refused, open_link
 from ._saltutil_job_plan import CallPlan
 from ._saltutil_job_report import Report
 from ._saltutil_job_update import Job, compiles, reads_grains
+from ._saltutil_salt_grains import SOURCES
 from ._saltutil_salt_loader import unmet_matches, why_hopeless
 from ._saltutil_salt_master import Compiled, source_name
 from ._saltutil_salt_stack import View
@@ -409,6 +410,7 @@ class WaitingCall(contextlib.ExitStack):
         """Make what is on disk live."""
         if not attempt.request["steps"]:
             return
+        attempt.request["grain_sources"] = plain(self._opts.get(SOURCES) or {})
         data = verdict.data
         if self._job.tree().lacks_proxy:  # Those grains were not read with the new code.
             data = None

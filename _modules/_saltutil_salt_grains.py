@@ -39,13 +39,16 @@ from ._saltutil_core_changes import (
     write_note,
 )
 from ._saltutil_core_faults import Fault, describe, raised_at
-from ._saltutil_core_protocol import Grains, Opts, Pillar
+from ._saltutil_core_protocol import Grains, GrainSources, Opts, Pillar
+from ._saltutil_salt_host import forget_host
 from ._saltutil_salt_loader import WatchedData, copy_opts, watched, with_globals
 
 log = logging.getLogger(__name__)
 
-# The option in which the hook tells its jobs when the daemon's grains were read.
+# The options in which the hook keeps, for itself and its jobs, when the daemon's grains were read
+# and which source gave which. They change with those grains, so unlike a file they are never stale.
 READ_AT = "__saltutil_wait_grains_read_at"
+SOURCES = "__saltutil_wait_grain_sources"
 
 _SALTS_OWN = os.path.dirname(os.path.realpath(salt.__file__)) + os.sep
 _MAX_FAULTS = 10
@@ -82,6 +85,7 @@ class Reading(NamedTuple):
     blamed: Sequence[Breakage] = ()
     harmless: Sequence[Breakage] = ()
     time: float = 0  # When the read began.
+    sources: GrainSources | None = None  # None if the grains have come from Salt's cache.
 
     @property
     def incurable_fault(self) -> Fault | None:
@@ -139,29 +143,45 @@ def read_grains(
     """Read the grains anew, by *pillar*, and leave *opts* as they are.
 
     With *force*, Salt's grains cache will not do. Grains that are *on_trial* may never go live,
-    so neither that cache nor our notes change.
+    so that cache does not change.
     """
     # First, because Salt ends the process if its main configuration file does not parse.
     files = _Files(opts)
     if files.faults:
         return Reading(dict(opts.get("grains") or {}), _summary(files.faults))
+    forget_host()
     watch = _Watch(opts, pillar, on_trial)
     watch.read(proxy, force or not _cache_is_safe(opts))
+    contract.confirm(contract.GRAINS_ARE_WATCHED, watch.has_seen_it_all)
     # Again, because a file may have broken after that check, and before Salt came to it.
     reading = _judge(opts, watch, _Files(opts))
     if not on_trial:
-        _remember(opts, watch, reading, force)
+        _remember(opts, watch, reading)
     return reading
+
+
+def read_unjudged(opts: Opts, proxy: LazyLoader | None, force: bool) -> Reading:
+    """Read the grains as a plain refresh does, which takes whatever it gets."""
+    watch = _Watch(opts, opts.get("pillar") or {}, on_trial=False)
+    watch.read(proxy, force)
+    return Reading(watch.grains, time=watch.time, sources=watch.sources)
 
 
 def _judge(opts: Opts, watch: _Watch, files: _Files) -> Reading:
     held = opts.get("grains") or {}
     lost = set(held).difference(watch.grains)
     known = _known_sources(opts, watch) if lost else {}
-    blamed = [each for each in watch.broken if is_to_blame(each, lost, known, files.edited)]
+    explained = lost if files.edited and not known else watch.named_by_working_code(lost)
+    blamed = [each for each in watch.broken if is_to_blame(each, lost, known, explained)]
     harmless = [each for each in watch.broken if each not in blamed]
     reads_pillar = bool(watch.readers)
-    reading = Reading(watch.grains, reads_pillar=reads_pillar, harmless=harmless, time=watch.time)
+    reading = Reading(
+        watch.grains,
+        reads_pillar=reads_pillar,
+        harmless=harmless,
+        time=watch.time,
+        sources=watch.sources,
+    )
     unsendable = _unsendable(opts, watch.grains)
     others = [*files.faults, *(_UNSENDABLE.format(name) for name in unsendable)]
     if lost:
@@ -177,28 +197,34 @@ def _judge(opts: Opts, watch: _Watch, files: _Files) -> Reading:
     )
 
 
-def is_to_blame(broken: Breakage, lost: Collection[str], known: Note, edited: bool) -> bool:
+def is_to_blame(
+    broken: Breakage, lost: Collection[str], known: GrainSources, explained: Collection[str]
+) -> bool:
     """Tell whether one of the *lost* grains, which the minion holds now, has come from *broken*.
 
-    *known* has the grains that each source was seen to give. A grain of unknown origin is blamed
-    on code that names it. Other code is cleared if it was seen broken before at no loss, or if
-    nothing is known and a file of grains was *edited*.
+    *known* has the grains that each source gave when those were read. Before the hook has seen a
+    read, their origin is unknown. Such a grain is blamed on broken code that names it, and on any
+    other unless its going can be *explained* otherwise.
     """
-    is_cleared = known.get(broken.source) == [] or (edited and not known)
+    was_broken_already = known.get(broken.source) == []
     for name in lost:
         sources = [source for source in known if name in known[source]]
-        if any(map(broken.covers, sources)):
-            return True
-        if not sources and (not is_cleared or str(name) in _text_at(broken.path)):
+        if sources:
+            is_its_own = any(map(broken.covers, sources))
+        elif str(name) in _text_at(broken.path):
+            is_its_own = True
+        else:
+            is_its_own = not was_broken_already and name not in explained
+        if is_its_own:
             return True
     return False
 
 
-def _known_sources(opts: Opts, watch: _Watch) -> Note:
-    """Read the note. What a function has given that is gone since, its module may give now."""
-    known: Note = {}
+def _known_sources(opts: Opts, watch: _Watch) -> GrainSources:
+    """What a function has given that is gone since, its module may give now."""
+    known: GrainSources = {}
     running = {*watch.gave, *(each.source for each in watch.broken)}
-    for source, names in read_note(opts, "grains").items():
+    for source, names in (opts.get(SOURCES) or {}).items():
         key = source if source in running or not names else source.partition(".")[0]
         known.setdefault(key, []).extend(names)
     return known
@@ -223,7 +249,7 @@ def _unsendable(opts: Opts, grains: Grains) -> list[str]:
     return names
 
 
-def _remember(opts: Opts, watch: _Watch, reading: Reading, force: bool) -> None:
+def _remember(opts: Opts, watch: _Watch, reading: Reading) -> None:
     if reading.fault:
         drop_grains_cache(opts)  # Salt may just have cached the incomplete grains.
         return
@@ -233,17 +259,6 @@ def _remember(opts: Opts, watch: _Watch, reading: Reading, force: bool) -> None:
         if each.in_a_grain:  # Salt's own line does not say that it was no reason to fail.
             log.warning("Going on, because no grain is lost by it: %s", _sentence(each))
     write_note(opts, "cacheable", {} if watch.readers else _cache_key(opts))
-    known = read_note(opts, "grains")
-    if not (force or known or watch.broken):  # A mere refresh of a sound minion leaves no file.
-        return
-    # The daemon holds the grains that have just gone until its own read, which asks after them too.
-    gone = set(opts.get("grains") or ()).difference(watch.grains)
-    note: Note = {each.source: [] for each in watch.broken}
-    note.update({source: sorted(names) for source, names in watch.gave.items() if names})
-    for source, names in known.items():
-        if kept := sorted(gone.intersection(names)):
-            note[source] = [*note.get(source, ()), *kept]
-    write_note(opts, "grains", note)
 
 
 def _cache_is_safe(opts: Opts) -> bool:
@@ -294,6 +309,7 @@ class _Watch:
         self.gave: dict[str, set[str]] = collections.defaultdict(set)
         self.broken: list[Breakage] = []
         self.readers: set[str] = set()  # The custom modules that have read the pillar.
+        self.has_seen_it_all = True
         self._pillar = WatchedData(pillar)
         self._loader: LazyLoader | None = None  # With a hit in the grains cache, Salt builds none.
         self._failed_imports: dict[str, Exception] = {}
@@ -314,7 +330,7 @@ class _Watch:
         if self._loader is None:
             return
         modules = {source.partition(".")[0] for source in self.gave}
-        contract.confirm(contract.GRAINS_ARE_WATCHED, modules & self._loader.file_mapping.keys())
+        self.has_seen_it_all = not modules.isdisjoint(self._loader.file_mapping)
         self.gave[_CONFIG].update(map(str, self._opts["grains"]))
         for module in self._loader.file_mapping:
             error = self._failed_imports.get(module) or self._loader.missing_modules.get(module)
@@ -323,6 +339,22 @@ class _Watch:
                 self.broken.append(
                     Breakage(module, describe(error, path, bool(self.readers)), path)
                 )
+
+    @property
+    def sources(self) -> GrainSources | None:
+        if self._loader is None:
+            return None
+        sources: GrainSources = {each.source: [] for each in self.broken}
+        sources.update({source: sorted(names) for source, names in self.gave.items() if names})
+        return sources
+
+    def named_by_working_code(self, names: Collection[str]) -> set[str]:
+        """Return those of *names* that stand in quotes in a module of which nothing is broken."""
+        if self._loader is None or not (names and self.broken):
+            return set()
+        working = self._loader.file_mapping.keys() - {each.module for each in self.broken}
+        code = "".join(_text_at(self._loader.file_mapping[module][0]) for module in working)
+        return {name for name in names if f'"{name}"' in code or f"'{name}'" in code}
 
     def _custom_path(self, module: str) -> str | None:
         assert self._loader is not None

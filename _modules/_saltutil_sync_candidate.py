@@ -31,7 +31,7 @@ from ._saltutil_core_faults import Failure, Fault, syntax_error
 from ._saltutil_core_protocol import Grains, Opts, Pillar
 from ._saltutil_core_timebox import Timeout, announce
 from ._saltutil_salt_code import NOT_FOR_MINIONS, Module, Tree, Trial, try_loading
-from ._saltutil_salt_grains import Reading, Settling, read_grains
+from ._saltutil_salt_grains import SOURCES, Reading, Settling, read_grains
 from ._saltutil_salt_loader import copy_opts, unmet_matches
 from ._saltutil_salt_master import (
     Compiled,
@@ -293,16 +293,18 @@ class Candidate:
         return reading.grains
 
     def _learn_about_live_grains(self) -> bool:
-        """Note which module gives which grain now, and tell whether that is news.
+        """Find out which module gives which grain now, unless that is known. Tell if it is news.
 
         Without it, the grains of a module that is retired would be blamed on any that is broken.
         """
-        if self.tree.is_live:
+        if self.tree.is_live or self._opts.get(SOURCES):
             return False
-        known = read_note(self._opts, "grains")
         pillar = self._opts.get("pillar") or {}
-        self.tree.live().run(read_grains, pillar, True, waiting_for=READING_GRAINS)
-        return read_note(self._opts, "grains") != known
+        live = self.tree.live().run(read_grains, pillar, True, True, waiting_for=READING_GRAINS)
+        if live.fault or not live.sources:
+            return False
+        self._opts[SOURCES] = live.sources
+        return True
 
     def _weighed(self, verdict: Verdict, question: Question) -> Verdict:
         """Decide which of the modules that do not load are new, and which of them are faults."""

@@ -86,7 +86,7 @@ _HELPERS = {
     "core": "changes expect faults protocol timebox",
     "daemon": "connection hook queue",
     "job": "call link plan report update waiting",
-    "salt": "apply bus code contract grains imports loader master minion stack top",
+    "salt": "apply bus code contract grains host imports loader master minion stack top",
     "sync": "candidate engine install master source",
 }
 # The state engine's reloads, a highstate's sync, and the one for sync_mods.

@@ -130,7 +130,7 @@ def test_a_first_sync_is_known_by_what_the_machine_holds(held, pushed):
 
 
 @pytest.mark.parametrize(
-    ("source", "lost", "known", "edited", "blamed"),
+    ("source", "lost", "known", "explained", "blamed"),
     [
         ("m", [], {"m.f": ["rack"]}, False, False),
         ("m", ["rack"], {"m.f": ["rack"]}, True, True),
@@ -141,10 +141,11 @@ def test_a_first_sync_is_known_by_what_the_machine_holds(held, pushed):
         ("m", ["role"], {}, True, False),
         ("m", ["rack"], {}, True, True),
         ("m", ["role"], {"m": []}, False, False),
-        ("m", ["role"], {"other.f": ["os"]}, True, True),
+        ("m", ["role"], {"other.f": ["os"]}, False, True),
     ],
 )
-def test_which_broken_source_is_blamed(tmp_path, source, lost, known, edited, blamed):
+def test_which_broken_source_is_blamed(tmp_path, source, lost, known, explained, blamed):
     path = tmp_path / "m.py"
     path.write_text("def f(): return {'rack': 1 / 0}")
-    assert is_to_blame(Breakage(source, "raises", str(path)), lost, known, edited) is blamed
+    broken = Breakage(source, "raises", str(path))
+    assert is_to_blame(broken, lost, known, lost if explained else ()) is blamed
