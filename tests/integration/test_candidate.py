@@ -10,7 +10,7 @@ from tests.lab import SALT_LINE, until, written
 from tests.lab.pushes import Pusher
 from tests.lab.states import by_id, edit, only, returned, run
 
-WAY_OUT = "wait=False, or the option saltutil.keep_last_good: False"
+WAY_OUT = "To install it regardless, use wait=False"
 
 
 def gated(folder, code):
