@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -28,7 +27,6 @@ _TARGET_TYPES = (
     "range",
 )
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_THEN_OPTION = "saltutil.then_callers"
 _THEN_FORM = (
     "then must be a function, or a list of them with arguments as for module.run, such as "
     "[{state.apply: [app, {queue: True}]}, mine.update]"
@@ -94,7 +92,7 @@ def parse(
     tgt_type = _tgt_type(given.pop("tgt_type", "compound"))
     target = _target(given.pop("target", ""), tgt_type)
     readers: dict[str, Any] = {
-        "saltenv": lambda value: ",".join(_names("saltenv", value)),
+        "saltenv": lambda value: ",".join(names_in("saltenv", value)),
         "batch": _batch,
         "timeout": lambda value: _seconds("timeout", value),
         "max_failures": _max_failures,
@@ -106,24 +104,6 @@ def parse(
     }
     checked = {name: readers[name](value) for name, value in given.items()}
     return Settings(target, tgt_type, **checked)
-
-
-def authorize_then(opts: Mapping[str, Any], caller: str) -> None:
-    """Refuse ``then`` to a caller whom it would give more than Salt does.
-
-    Under salt-run, jobs go out with the key of whoever started it, so Salt applies that user's
-    own permissions. Anywhere else they go out with the master's key, whoever asked. The name
-    alone would not tell the two apart: Salt runs a minion's ``peer_run`` as the master's user.
-    """
-    if opts.get("__cli") == "salt-run":
-        return
-    allowed = opts.get(_THEN_OPTION) or (opts.get("saltutil") or {}).get("then_callers") or []
-    if not any(fnmatch.fnmatchcase(caller, name) for name in _names(_THEN_OPTION, allowed, 0)):
-        raise SaltInvocationError(
-            f"then would let '{caller}' run any function on any minion with the master's key. Use "
-            f"salt-run on the master, or list '{caller}' in the master option {_THEN_OPTION}. If "
-            "that is the master's own user, it admits every caller whose name Salt has lost"
-        )
 
 
 def expand_nodegroups(compound: str, nodegroups: Mapping[str, object]) -> str:
@@ -172,7 +152,7 @@ def _is_name(value: object) -> bool:
     return type(value) is int or (isinstance(value, str) and bool(value.strip()))
 
 
-def _names(argument: str, value: object, at_least: int = 1) -> list[str]:
+def names_in(argument: str, value: object, at_least: int = 1) -> list[str]:
     if isinstance(value, str):
         value = value.split(",")
     names = [name for name in _listed(value) if name != ""]
@@ -191,7 +171,7 @@ def _target(value: object, tgt_type: str) -> str | list[str]:
     if value == "":
         raise SaltInvocationError("a target is required, as in: saltutil.rollout '*'")
     if tgt_type == "list":
-        return _names("target", value)
+        return names_in("target", value)
     if not _is_name(value):
         raise SaltInvocationError("target must be text; for a list of minions, add tgt_type=list")
     return str(value)

@@ -1,7 +1,7 @@
 """One rollout from start to end.
 
-The steps: check the arguments; call the roll; bring the master up to date; take each minion
-through its plan; check ``commit`` against the environments that the minions have used.
+The steps: check the caller and the arguments; call the roll; bring the master up to date; take
+each minion through its plan; check ``commit`` against the environments that the minions have used.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ import salt.output
 from salt.exceptions import SaltException
 
 from . import _rollout_arguments as arguments
+from . import _rollout_callers as callers
 from ._rollout_fleet import Bus, Fleet, Waits, Window
 from ._rollout_master import Master, Refusal
 from ._rollout_plan import Outcome, Plan
@@ -42,10 +43,11 @@ def run(
     screen = _screen(opts)
     report = Report()
     try:
+        callers.authorize_rollout(opts, caller)
         typed = opts.get("arg", ()) if _is_the_command(opts) else ()
         settings = arguments.parse(args, kwargs, typed, opts["nodegroups"])
         if settings.then:
-            arguments.authorize_then(opts, caller)
+            callers.authorize_then(opts, caller)
         # An orchestration has mixed a minion's options into ours, and put its caller under "user".
         master_opts = salt.config.master_config(opts["conf_file"])
         master = Master(master_opts, settings, stock_functions)

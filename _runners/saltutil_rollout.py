@@ -40,6 +40,9 @@ def rollout(*args: object, **kwargs: object) -> dict[str, object]:
     Updates the file server and git_pillar, clears the file lists, syncs the master's own
     modules, and has each minion run a waiting ``saltutil.sync_all``.
 
+    A caller other than ``salt-run`` or the master's reactor must be named in the master option
+    ``saltutil.rollout_callers`` or ``saltutil.then_callers``.
+
     target
         The minions. Required; it can be given without its name.
 

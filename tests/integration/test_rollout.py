@@ -42,6 +42,7 @@ class Site:
             gather_job_timeout=5,
             nodegroups={"tiered": "I@db:host:*"},
             peer_run={".*": ["saltutil.rollout"]},
+            saltutil={"rollout_callers": ["*"]},
         )
         self.master.serve([*own_files(), *runner_files()])
         self.master.write("_modules/probe.py", (REPO / "tests/lab/probe.py").read_text())

@@ -6,7 +6,7 @@ import pytest
 import salt.utils.args
 from salt.exceptions import SaltInvocationError
 
-from _runners._rollout_arguments import Batch, Call, authorize_then, parse
+from _runners._rollout_arguments import Batch, Call, parse
 
 NODEGROUPS = {"web": "G@role:web or N@edge", "edge": ["edge1", "edge2"], "db": "db*"}
 
@@ -83,22 +83,3 @@ def test_accepted(line, name, value):
 def test_refused(line, complaint):
     with pytest.raises(SaltInvocationError, match=complaint):
         typed(line)
-
-
-@pytest.mark.parametrize(
-    ("opts", "allowed"),
-    [
-        ({"__cli": "salt-run"}, True),
-        ({"__cli": "salt-master"}, False),
-        ({"saltutil.then_callers": ["bob", "Reactor"]}, False),
-        ({"saltutil.then_callers": ["bob", "ann"]}, True),
-        ({"saltutil.then_callers": "bob, ann"}, True),
-        ({"saltutil": {"then_callers": ["a*"]}}, True),
-    ],
-)
-def test_who_may_use_then(opts, allowed):
-    if allowed:
-        assert authorize_then(opts, "ann") is None
-    else:
-        with pytest.raises(SaltInvocationError, match="list 'ann' in the master option"):
-            authorize_then(opts, "ann")

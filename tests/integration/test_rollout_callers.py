@@ -1,0 +1,115 @@
+"""Each way of calling the runner, on one real master."""
+
+import contextlib
+import getpass
+import json
+
+import pytest
+import salt.runner
+import salt.utils.event
+import yaml
+
+from tests.lab import REPO, Lab, own_files
+from tests.lab.manual import example
+
+OWN_USER = getpass.getuser()
+REFUSAL = "in the master option saltutil.rollout_callers"
+
+
+@pytest.fixture(scope="module")
+def minion():
+    with Lab() as lab:
+        master = lab.master(
+            relay=False,
+            runner_dirs=[str(REPO / "_runners")],
+            sharedsecret="lab",
+            external_auth={"sharedsecret": {"*": [{"@runner": ["saltutil.*", "state.*"]}]}},
+            peer_run={".*": ["saltutil.rollout"]},
+            reactor=[{f"lab/{name}": [f"salt://{name}.sls"]} for name in ("direct", "indirect")],
+            **yaml.safe_load(example("rollout-callers")),
+            **yaml.safe_load(example("rollout-acl")),
+        )
+        master.serve(own_files())
+        master.write("direct.sls", "go: {runner.saltutil.rollout: [{args: [{target: nobody}]}]}")
+        master.write("indirect.sls", "go: {runner.state.orchestrate: [{args: [{mods: orch}]}]}")
+        master.write("orch.sls", "go: {salt.runner: [{name: saltutil.rollout}, {target: nobody}]}")
+        yield lab.minion(master.start()).start().deliver()
+
+
+@contextlib.contextmanager
+def rollouts(master):
+    """Give a function that waits for the next rollout, and returns its error and its jobs."""
+    with salt.utils.event.get_master_event(master.opts, master.opts["sock_dir"]) as bus:
+
+        def next_one():
+            jobs = []
+            while event := bus.get_event(120, full=True):
+                tag, data = event["tag"], event["data"]
+                if tag.startswith("salt/job/") and tag.endswith("/new"):
+                    jobs.append(data["fun"])
+                elif tag.endswith("/ret") and data.get("fun") == "runner.saltutil.rollout":
+                    return data["return"]["error"], jobs
+            raise AssertionError("no rollout ended")
+
+        yield next_one
+
+
+def through_eauth(master, user, function="saltutil.rollout", **arguments):
+    login = {"eauth": "sharedsecret", "username": user, "password": "lab"}
+    with rollouts(master) as ended:
+        salt.runner.RunnerClient(master.opts).cmd_async({"fun": function, **login, **arguments})
+        return ended()
+
+
+@pytest.mark.one_line(3008)
+@pytest.mark.parametrize("user", ["ann", "Reactor", OWN_USER])
+def test_an_eauth_user_who_is_not_listed_gets_nothing_done(minion, user):
+    master = minion.master
+    master.write("_modules/unfetched.py", "")
+    error, jobs = through_eauth(master, user, target="*", test=True, expect="I@db:password:a*")
+    assert f"list '{user}' {REFUSAL}" in error
+    assert jobs == []
+    assert list(master.root.rglob("modules/unfetched.py")) == []
+
+
+@pytest.mark.one_line(3008)
+def test_nor_through_an_orchestration(minion):
+    assert REFUSAL in through_eauth(minion.master, "Reactor", "state.orchestrate", mods="orch")[0]
+
+
+@pytest.mark.one_line(3008)
+def test_a_listed_user_rolls_out_and_then_needs_its_own_option(minion):
+    master = minion.master
+    assert through_eauth(master, "ci-web", target="*")[0] is None
+    assert "then would let" in through_eauth(master, "ci-web", target="*", then="test.ping")[0]
+    error, jobs = through_eauth(master, "deploy", target="*", then="test.ping")
+    assert (error, jobs[-1]) == (None, "test.ping")
+
+
+@pytest.mark.one_line(3008)
+def test_peer_run_is_not_the_masters_own(minion):
+    assert REFUSAL in minion.call("publish.runner", "saltutil.rollout", arg=["*"])["error"]
+
+
+# On every line, since it leans on how Salt builds its reactor.
+@pytest.mark.parametrize("reaction", ["direct", "indirect"])
+def test_the_reactor_needs_no_listing_and_a_namesake_does(minion, reaction):
+    with rollouts(minion.master) as ended:
+        minion.call("event.send", f"lab/{reaction}")
+        assert ended()[0] == "no minion matches the target"
+    assert REFUSAL in through_eauth(minion.master, "Reactor", target="*")[0]
+
+
+@pytest.mark.one_line(3008)
+def test_salt_run_needs_no_listing_and_keeps_to_the_acl_of_its_user(minion):
+    master = minion.master
+    orchestration = master.command("salt_run", "state.orchestrate", "orch").result()
+    assert "no minion matches the target" in json.dumps(orchestration.value)
+
+    def as_ann(*arguments):
+        command = master.command("salt_run", "saltutil.rollout", "*", *arguments, SUDO_USER="ann")
+        return command.result().value
+
+    result = as_ann()
+    assert list(result["live"]) == [minion.id], result["summary"]
+    assert "could not be published" in as_ann("then=test.ping")["failed"][minion.id]
