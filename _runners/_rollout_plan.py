@@ -16,6 +16,7 @@ from ._rollout_replies import (
     Changes,
     Reply,
     cause_of,
+    could_not_begin,
     count_states,
     is_fresh,
     is_unavailable,
@@ -130,8 +131,8 @@ class Plan:
         reply = yield from self._timed(self._pending())
         if not reply.ok and is_unavailable("saltutil.pending", reply):
             raise _Ended("it has no saltutil.pending: its saltutil-wait is missing or too old")
-        if not reply.ok and (yield from self._is_older()):
-            reply = yield from self._timed(_for_older(self._pending()))
+        if not reply.ok and (yield from self._takes_less()):
+            reply = yield from self._timed(self._pending())
         answer = yield from self._until_served(self._pending, reply, lambda answer: None)
         self.changes.add_pending(answer)
         if unmet := names_under(answer, "unmet"):
@@ -139,8 +140,8 @@ class Plan:
 
     def _go_live(self) -> Steps[None]:
         reply = yield from self._timed(self._sync())
-        if not reply.ok and (yield from self._is_older()):
-            if not (yield from self._sync_older()):
+        if not reply.ok and (yield from self._takes_less()):
+            if not self._takes("served") and not (yield from self._sync_older()):
                 return
             reply = yield from self._timed(self._sync())
 
@@ -209,14 +210,23 @@ class Plan:
         self.compared = True
         return [env for env in digests if not self._served.agrees(env, str(digests[env]))]
 
+    def _takes_less(self) -> Steps[bool]:
+        """Tell whether the minion's sync lacks an argument that the first job has passed."""
+        is_older = yield from self._is_older()
+        return is_older or not self._takes("clean_pillar_cache")
+
     def _is_older(self) -> Steps[bool]:
         """Tell whether the minion has stock Salt's sync, or one of a release without digests."""
         if self._seconds_left() <= 0:
             return False
         reply = yield from self._ask(Call("sys.argspec", ["saltutil.sync_all"]))
         self._parameters = names_under(mapping_under(reply.value, "saltutil.sync_all"), "args")
-        # Only on positive evidence: a stock sync would install what a waiting one has refused.
-        return bool(self._parameters) and "served" not in self._parameters
+        return not self._takes("served")
+
+    def _takes(self, argument: str) -> bool:
+        """Assume that the minion's sync takes *argument*, until its signature shows otherwise."""
+        # Only on positive evidence: an older sync would install what a waiting one has refused.
+        return not self._parameters or argument in self._parameters
 
     def _sync_older(self) -> Steps[bool]:
         """Take an older minion as far as it can go, and tell whether that has upgraded it."""
@@ -227,7 +237,7 @@ class Plan:
             if "wait" not in self._parameters:
                 raise _Ended(f"it was given {_OVERRIDE}, but its sync_all still does not take wait")
         # 1.0.0 refuses expect, and 2.0.0 spends all of its time on one that only a move can meet.
-        call = _for_older(self._sync(), "expect")
+        call = _without_expect(self._sync())
         for _ in range(_MAX_SYNCS):
             reply = yield from self._timed(call)
             if not reply.ok and self._seconds_left() > 0:
@@ -244,7 +254,7 @@ class Plan:
         else:
             raise _Ended(_UNSETTLED, suspects_push=True)
         if self._settings.expect:
-            answer = _answer((yield from self._timed(_for_older(self._sync()))))
+            answer = _answer((yield from self._timed(self._sync())))
             self.changes.add_sync(answer)
         self._note_masters(answer)
         return False
@@ -347,16 +357,23 @@ class Plan:
         return Job(call, _whole_seconds(left, limit), is_sync=False)
 
     def _sync(self) -> Call:
-        waiting = {"wait": True, "details": True, "clean_pillar_cache": True}
+        waiting = {"wait": True, "details": True, **self._fresh_pillar()}
         return Call("saltutil.sync_all", kwargs={**waiting, **self._choices()})
 
     def _pending(self) -> Call:
         # By the master's pillar cache, a change that the real rollout brings would look like none.
-        fresh = {"kwarg": {"clean_pillar_cache": True}}
-        return Call("saltutil.pending", kwargs={**fresh, **self._choices()})
+        return Call("saltutil.pending", kwargs={"kwarg": self._fresh_pillar(), **self._choices()})
+
+    def _fresh_pillar(self) -> dict[str, object]:
+        # Salt 3006.0 and SUSE's builds lack it. This master has cleared its own cache anyway.
+        if not self._takes("clean_pillar_cache"):
+            return {}
+        return {"clean_pillar_cache": True}
 
     def _choices(self) -> dict[str, object]:
-        choices: dict[str, object] = {"served": self._digests()}
+        choices: dict[str, object] = {}
+        if self._takes("served"):
+            choices["served"] = self._digests()
         if self._settings.saltenv:
             choices["saltenv"] = self._settings.saltenv
         if self._settings.expect:
@@ -392,9 +409,8 @@ def _whole_seconds(left: float, limit: float) -> float:
     return min(max(math.ceil(left), 1), limit)
 
 
-def _for_older(call: Call, *refused: str) -> Call:
-    """Leave out the arguments that an older release would refuse."""
-    names = [name for name in call.kwargs if name not in ("served", *refused)]
+def _without_expect(call: Call) -> Call:
+    names = [name for name in call.kwargs if name != "expect"]
     return call._replace(kwargs={name: call.kwargs[name] for name in names})
 
 
@@ -412,8 +428,7 @@ def _answer(reply: Reply) -> Answer:
         if keys >= {"changed", "synced", "removed"} or keys >= {"pillar", "grains", "modules"}:
             return reply.value
     cause = cause_of(reply)
-    # In a blackout, Salt has not run the function at all.
-    raise _Ended(cause, suspects_push="in blackout mode" not in cause)
+    raise _Ended(cause, suspects_push=not could_not_begin(cause))
 
 
 def _then_failure(call: Call, reply: Reply, failed_states: list[str]) -> _Ended:

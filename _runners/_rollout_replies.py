@@ -8,6 +8,15 @@ from typing import NamedTuple
 
 Answer = Mapping[str, object]  # The details of a sync, or what is pending.
 
+_RENDER_FAILED = "the pillar failed to render: "
+_FAILED_SOURCE = re.compile(
+    r"Rendering SLS '[\w./-]+' failed"
+    r"|Rendering Primary Top file failed"
+    r"|Specified SLS '[\w./-]+' in environment '[\w./-]+' is not available"
+    r"|Failed to load ext_pillar \w+"
+)
+_SEQUELS = ("So nothing was installed", "The new files are installed")
+
 
 class Reply(NamedTuple):
     jid: str
@@ -22,8 +31,20 @@ def cause_of(reply: Reply) -> str:
         return f"it returned an unexpected {type(reply.value).__name__}"
     first_line = reply.value.strip().partition("\n")[0]
     text = re.sub(r"^ERROR( executing '[\w.]+')?: ", "", first_line)
-    # After a render error's first clause comes an exception's own text, which may quote pillar.
-    return re.sub(r"(the pillar failed to render: .*?):( .*)?$", r"\1; see the master's log", text)
+    before, marker, errors = text.partition(_RENDER_FAILED)
+    if not marker:
+        return text
+    # A minion of an earlier release repeats the start of each error, or all of it, and an external
+    # pillar can put a value anywhere in that. So only Salt's own phrases and ours are passed on.
+    sources = dict.fromkeys(_FAILED_SOURCE.findall(errors))
+    cause = "; ".join([*sources, "see the master's log"])
+    sequel = [sentence for sentence in _SEQUELS if sentence in errors]
+    return ". ".join([f"{before}{marker}{cause}", *sequel])
+
+
+def could_not_begin(cause: str) -> bool:
+    """Tell whether a sync has failed before it looked at the push, which is then not to blame."""
+    return "in blackout mode" in cause or "saltutil-wait needs Python" in cause
 
 
 def is_unavailable(function: str, reply: Reply) -> bool:

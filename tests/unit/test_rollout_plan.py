@@ -30,9 +30,11 @@ def takes(*parameters):
     return Answer({"saltutil.sync_all": {"args": ["saltenv", *parameters]}})
 
 
-IS_STOCK = takes()
-IS_OLDER = takes("wait")
-IS_CURRENT = takes("wait", "served")
+IS_STOCK = takes("clean_pillar_cache")
+IS_OLDER = takes("clean_pillar_cache", "wait")
+IS_CURRENT = takes("clean_pillar_cache", "wait", "served")
+IS_CURRENT_ON_3006_0 = takes("wait", "served")
+OLD_PYTHON = "saltutil-wait needs Python 3.10 or later, and this minion has 3.6.15. Upgrade it"
 
 
 def older(**changes):
@@ -242,6 +244,28 @@ def test_a_dry_run_asks_an_older_release_in_its_own_arguments():
     assert run.line == "m: no pillar, grain or module would change; states were not compared"
 
 
+def test_a_sync_that_lacks_clean_pillar_cache_is_not_given_it():
+    delivery = [takes(), options(), *[DONE] * 4]
+    for before in ([], delivery):
+        run = Run([REFUSED, *before, IS_CURRENT_ON_3006_0, OTHER_CODE, IDLE])
+        assert run.outcome.status == "live"
+        assert run.each("clean_pillar_cache")[-2:] == [None, None]
+        assert all(run.each("served")[-2:])
+    run = Run([REFUSED, takes("wait"), older()])
+    assert run.jobs[-1].keys() == {"function", "wait", "details", "timeout"}
+    run = Run([REFUSED, IS_CURRENT_ON_3006_0, Answer(NOTHING_PENDING)], test=True)
+    assert (run.outcome.status, run.jobs[-1]["kwarg"]) == ("pending", {})
+
+
+@pytest.mark.parametrize("test", [False, True])
+def test_a_python_that_is_too_old_is_named_and_the_push_is_not_blamed(test):
+    too_old = Answer(f"ERROR: {OLD_PYTHON}", ok=False)
+    for answers in ([too_old, IS_CURRENT], [REFUSED, IS_CURRENT_ON_3006_0, too_old]):
+        failed = result({"m": Run(answers, test=test).outcome}, test=test)
+        assert failed["failed"] == {"m": OLD_PYTHON}
+        assert "revert" not in failed["summary"]
+
+
 def test_a_dry_run_fails_where_expect_would():
     unmet = Answer({**NOTHING_PENDING, "unmet": ["modules.new"]})
     run = Run([unmet], test=True, expect="modules.new")
@@ -324,6 +348,23 @@ def test_a_render_error_is_cut_before_it_quotes_pillar(quote, test):
     run = Run([Answer(f"ERROR: {head}{quote}", ok=False), IS_CURRENT], test=test)
     assert run.line == f"m: failed: {head}; see the master's log"
     assert "secret" not in repr(result({"m": run.outcome}))
+
+
+@pytest.mark.parametrize(
+    ("errors", "shown"),
+    [
+        ("secret is no valid token", ""),
+        ("bad token secret (details in the master's log)", ""),
+        (
+            "secret; Rendering SLS 'db.users' failed. Please see master log for details.",
+            "Rendering SLS 'db.users' failed; ",
+        ),
+    ],
+)
+def test_of_an_earlier_releases_render_errors_only_known_phrases_are_shown(errors, shown):
+    head = "master a: the pillar failed to render: "
+    run = Run([Answer(f"ERROR: {head}{errors}. So nothing was installed", ok=False), IS_CURRENT])
+    assert run.outcome.cause == f"{head}{shown}see the master's log. So nothing was installed"
 
 
 def test_the_summary_ends_with_the_failures():
