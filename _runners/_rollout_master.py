@@ -8,6 +8,7 @@ import functools
 import glob
 import hashlib
 import importlib
+import importlib.util
 import math
 import os
 import pathlib
@@ -118,7 +119,7 @@ class Master:
         server = salt.fileserver.Fileserver(opts)
         if others := [name for name in opts["fileserver_backend"] if name not in git.GITFS_NAMES]:
             server.update(back=others)
-        _clear_file_lists(opts, server)
+        clear_file_lists(opts, server)
         self.served = Served(server, lambda env: self._engine.digest(self._local_opts, env))
         self._sync_own_modules()
         for saltenv in (self._settings.saltenv or "base").split(","):
@@ -237,13 +238,13 @@ def _import_engine(opts: dict[str, Any]) -> Any:
             if getattr(engine, "INTERFACE", 1) >= _INTERFACE:
                 return engine
     raise SaltRunnerError(
-        "saltutil.rollout needs the _modules folder of its own release or a later one. Serve all "
-        "of it, and run 'salt-run fileserver.clear_file_list_cache'"
+        "saltutil.rollout needs the _modules folder of its own release or a later one. Run "
+        "'python -m saltutil_wait install' on the master, and do what it says is left"
     )
 
 
 def _engine_folders(opts: dict[str, Any]) -> Iterator[str]:
-    """Yield the folders that may hold it. The served one comes last: nobody has tried that yet."""
+    """Yield the folders that may hold it. The served one comes late: nobody has tried that yet."""
     parent = os.path.dirname(os.path.dirname(__file__))
     yield os.path.join(parent, "modules")  # Beside a runner that was synced, or installed by pip.
     yield os.path.join(parent, "_modules")  # In a clone of the repository.
@@ -252,6 +253,10 @@ def _engine_folders(opts: dict[str, Any]) -> Iterator[str]:
             if cached := client.cache_file(f"salt://_modules/{_ENGINE}.py", saltenv):
                 client.cache_dir("salt://_modules", saltenv, include_pat="*/_saltutil_*.py")
                 yield os.path.dirname(cached)
+    # The installer's copy of the runner hides the one that pip has put beside these modules.
+    if package := importlib.util.find_spec("saltutil_wait"):
+        for folder in package.submodule_search_locations or ():
+            yield os.path.join(folder, "modules")
 
 
 def _trusted_environments(opts: dict[str, Any]) -> list[str]:
@@ -363,7 +368,8 @@ def _pillar_bank() -> str:
     return banks[0]
 
 
-def _clear_file_lists(opts: dict[str, Any], server: Any) -> None:
+def clear_file_lists(opts: dict[str, Any], server: Any) -> None:
+    """Make the next list of every environment a new one. The installer calls this too."""
     folder = os.path.join(glob.escape(opts["cachedir"]), "file_lists")
     # A worker that began its list before the push would save it after we have cleared it.
     for lock in glob.glob(os.path.join(folder, "*", ".*.w")):

@@ -110,7 +110,7 @@ class Site:
         self.salt("saltutil.refresh_pillar", "wait=True")
 
     def install(self):
-        """Deliver the modules in the state tree, as the README says."""
+        """Deliver the modules in the state tree."""
         clear = self.command("salt_run", "fileserver.clear_file_list_cache")
         subprocess.run(clear, check=True, capture_output=True)
         self.salt("saltutil.sync_modules")

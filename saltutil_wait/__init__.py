@@ -1,11 +1,12 @@
-"""Shows Salt's loader where pip has put ``_modules``, ``_states`` and ``_runners``."""
+"""Shows Salt's loader where pip has put ``_modules``, ``_states`` and ``_runners``.
 
-from __future__ import annotations
+Python 3.6 must be able to run this file, to get as far as the error in ``__main__.py``.
+"""
 
 import importlib
 
 
-def loader_dirs() -> dict[str, list[str]]:
+def loader_dirs() -> "dict[str, list[str]]":
     """The ``salt.loader`` entry point. An editable install keeps the folders apart, so ask."""
     return {
         kind: list(importlib.import_module(f"{__name__}.{kind}").__path__)

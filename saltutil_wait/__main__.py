@@ -1,52 +1,62 @@
-"""Say what would stop working on the Salt that this Python has: ``python -m saltutil_wait``.
+"""The command line: ``python -m saltutil_wait [install | uninstall]``.
 
-It starts no daemon and reads no configuration. It exits with 1 if anything would stop.
+Python 3.6 must be able to run this file, to say that it is too old. So the commands, which need
+a later Python and Salt, are imported only once both are known to be there.
 """
 
-from __future__ import annotations
-
+import argparse
 import importlib
-import pathlib
+import platform
 import sys
 
-_HERE = pathlib.Path(__file__).parent
+_OLDEST_PYTHON = (3, 10)
+_COMMANDS = {
+    "install": "install or upgrade saltutil-wait on this master",
+    "uninstall": "remove saltutil-wait from this master",
+}
 
 
 def main() -> int:
+    arguments = _parser().parse_args()
+    if sys.version_info < _OLDEST_PYTHON:
+        found = f"{sys.executable} is {platform.python_version()}"
+        return _fail(f"saltutil-wait needs Python 3.10 or later, and {found}", 2)
     try:
-        version = importlib.import_module("salt.version").__version__
+        importlib.import_module("salt.version")
     except ImportError as exc:
-        print(f"{sys.executable} has no Salt ({exc}). Use the Python of the Salt to be checked")
-        return 2
-    problems = _problems()
-    print(f"Salt {version}: {'these would stop working' if problems else 'everything fits'}")
-    for problem in problems:
-        print(f"  {problem}")
-    return int(bool(problems))
+        return _fail(f"{sys.executable} has no Salt ({exc}). Use the Python that runs Salt", 2)
+    if arguments.command is None:
+        from ._check import check
+
+        return check()
+
+    from salt.exceptions import SaltException
+
+    from ._commands import install, uninstall
+
+    command = install if arguments.command == "install" else uninstall
+    try:
+        command(arguments.config_dir)
+    except (SaltException, OSError) as exc:
+        return _fail(str(exc), 1)
+    return 0
 
 
-def _problems() -> list[str]:
-    problems = []
-    for kind, cost in (("modules", "every waiting call"), ("runners", "the rollout")):
-        package = importlib.import_module(_package(kind))
-        for path in sorted(pathlib.Path(next(iter(package.__path__))).glob("*.py")):
-            try:
-                importlib.import_module(f"{package.__name__}.{path.stem}")
-            except Exception as exc:
-                problems.append(f"{path.name} raises {exc!r}, so {cost} fails")
-                break
-    # Without its helpers, the contract cannot be asked either.
-    contract = sys.modules.get(f"{_package('modules')}._saltutil_salt_contract")
-    if contract is not None:
-        problems += contract.problems(*contract.ON_A_MINION, *contract.ON_A_MASTER)
-    return problems
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m saltutil_wait",
+        description="With no command, say what would stop working on the Salt of this Python.",
+    )
+    commands = parser.add_subparsers(dest="command")
+    for name, purpose in _COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        command.add_argument("-c", "--config-dir", help="as for salt-run; usually /etc/salt")
+    return parser
 
 
-def _package(kind: str) -> str:
-    """Name the package of ``_modules`` or ``_runners``, in a checkout or as pip installs it."""
-    if (_HERE.parent / f"_{kind}").is_dir():
-        return f"_{kind}"
-    return f"{__package__}.{kind}"
+def _fail(cause: str, exit_code: int) -> int:
+    print(f"Error: {cause}", file=sys.stderr)
+    return exit_code
 
 
 if __name__ == "__main__":

@@ -1,12 +1,15 @@
 """Each install route in brief. ``--route`` runs the whole suite over one of them."""
 
+import pathlib
 import shutil
 
 import pytest
 
 from tests.lab import SALT_RELEASE, Lab, own_files
-from tests.lab.fleet import rollout, runner_files
-from tests.lab.routes import Route, needs_git
+from tests.lab.daemons import write
+from tests.lab.fleet import installer, rollout, runner_files
+from tests.lab.pushes import RELICS
+from tests.lab.routes import Route, commit, needs_git
 
 
 def works(master, minion):
@@ -15,6 +18,56 @@ def works(master, minion):
     (state,) = minion.call("state.apply", "run").values()
     assert state["changes"] == {"pillar": ["value"]}
     assert minion.matches("I", "value:live")
+
+
+@pytest.mark.one_line(3006)
+@pytest.mark.main
+def test_from_stock_to_a_rollout_and_back():
+    with Lab() as lab:
+        master = lab.master(relay=False, extmod_whitelist={"runners": ["listed"]})
+        by_hand = pathlib.Path(master.opts["extension_modules"], "runners/by_hand.py")
+        write(by_hand, "def here(): return True")
+        for path, code in RELICS.items():
+            master.write(path, code)
+        minion = lab.minion(master.start()).start()
+        minion.call("cp.list_master")  # Now the master has a list without our files.
+        installer(master)
+        master.pillar(value="new")
+        assert list(rollout(master, "*").value()["live"]) == [minion.id]
+        assert minion.matches("I", "value:new")
+        # The runner has outlived the master's own sync, although the whitelist leaves it out.
+        master.pillar(value="newer")
+        pending = rollout(master, "*", "test=True").value()["pending"]
+        assert pending[minion.id]["pillar"] == ["value"]
+
+        installer(master, "uninstall")
+        minion.call("saltutil.sync_all")
+        assert "not available" in minion.fail("saltutil.hook_status")
+        code = [path.name for path in master.root.rglob("*") if path.suffix in (".py", ".pyc")]
+        assert [name for name in code if "saltutil" in name or "rollout" in name] == []
+        assert by_hand.exists()
+
+
+@needs_git
+@pytest.mark.one_line(3007)
+def test_with_only_gitfs_it_places_the_runner_and_says_what_is_left():
+    with Lab() as lab:
+        site = lab.root / "site"
+        write(site / "top.sls", "")
+        commit(site)
+        git = {"gitfs_remotes": [site.as_uri()], "gitfs_base": "main"}
+        master = lab.master(relay=False, fileserver_backend=["gitfs"], **git)
+        assert "Left to do: serve _modules, _states and _runners" in installer(master)
+        runners = pathlib.Path(master.opts["extension_modules"], "runners")
+        assert (runners / "saltutil_rollout.py").exists()
+        assert list(master.path().rglob("*saltutil*")) == []
+
+        write(site / "_modules/saltutil.py", "def mine(): pass")
+        commit(site)
+        (master.root / "cache/proc").mkdir(exist_ok=True)  # as a master that has run leaves it
+        master.command("salt_run", "fileserver.update").value()
+        with pytest.raises(AssertionError, match=r"salt://_modules/saltutil\.py in gitfs"):
+            installer(master)
 
 
 @needs_git
@@ -27,7 +80,8 @@ def test_gitfs_serves_the_code_and_nothing_else():
         minion = lab.minion(master).start()
         ours = {f"{path.parent.name}/{path.name}" for path in [*own_files(), *runner_files()]}
         assert set(minion.call("cp.list_master")) == {*ours, "_modules/probe.py"}
-        master.command("salt_run", "saltutil.sync_runners").value()
+        installer(master)
+        assert list(master.path().rglob("*saltutil*")) == []  # That would hide the copy in git.
         result = rollout(master, "*").result().value
         if SALT_RELEASE >= (3006, 3):
             assert list(result["live"]) == [minion.id]
@@ -61,12 +115,14 @@ def test_pip(name):
             minion.call("saltutil.refresh_pillar", wait=True)
             return minion.call("saltutil.hook_status")["path"]
 
-        master.serve(own_files())
+        installer(master, from_clone=False)
         minion.call("saltutil.sync_all", wait=True)
         assert loaded_from() == str(minion.extmods / "modules" / "saltutil.py")
+        # With none served, the installer's copy of the runner works with pip's modules.
         shutil.rmtree(master.path("_modules"))
-        master.clear_list_cache()
-        minion.call("saltutil.sync_modules", wait=True)
+        assert rollout(master, "nobody").result().value["error"] == "no minion matches the target"
+        installer(master, "uninstall", from_clone=False)
+        minion.call("saltutil.sync_all", wait=True)
         assert "site-packages" in loaded_from()
         route.pip("uninstall", "--yes", "saltutil-wait")
         assert "not available" in minion.fail("saltutil.hook_status")
@@ -80,6 +136,6 @@ def test_recovery_from_a_broken_saltutil_py(master, own):
     (minion.extmods / "modules" / "saltutil.py").write_text("raise RuntimeError")
     assert "saltutil" in minion.fail("saltutil.sync_all")
     folder = minion.call("config.get", "extension_modules")
-    assert minion.call("file.remove", f"{folder}/modules") is True
+    assert minion.call("file.remove", f"{folder}/modules/saltutil.py") is True
     minion.deliver()
     works(master, minion)

@@ -13,7 +13,7 @@ import yaml
 
 from tests.lab import REPO, SALT_LINE, SALT_RELEASE, Lab, own_files, until
 from tests.lab.daemons import write
-from tests.lab.fleet import Fleet, rollout, runner_files
+from tests.lab.fleet import Fleet, installer, rollout
 from tests.lab.manual import example
 from tests.lab.routes import files_of, needs_a_salt_that_2_0_fits, needs_git, run
 from tests.lab.syndic import Syndic
@@ -44,13 +44,12 @@ class Site:
             peer_run={".*": ["saltutil.rollout"]},
             saltutil={"rollout_callers": ["*"]},
         )
-        self.master.serve([*own_files(), *runner_files()])
         self.master.write("_modules/probe.py", (REPO / "tests/lab/probe.py").read_text())
         self.master.write("_modules/only_prod.py", "def here(): return True", env="prod")
         self.master.write("top.sls", TOP)
         self.master.start()
         self.minions = [lab.minion(self.master).launch() for _ in range(2)]
-        self.delivered = self.master.command("salt_run", "saltutil.sync_runners").value()
+        installer(self.master)
         self.ids = [minion.ready().id for minion in self.minions]
         self.first = self.roll("*")
 
@@ -111,7 +110,6 @@ def site(shared_site):
 
 
 def test_stock_minions_get_the_override_and_the_stock_runner_stays(site):
-    assert "runners.saltutil_rollout" in site.delivered
     assert site.first["retcode"] == 0, site.first["summary"]
     assert sorted(site.first["live"]) == site.ids
     assert all("modules.saltutil" in each["synced"] for each in site.first["live"].values())
@@ -502,6 +500,7 @@ def fleet():
 @pytest.mark.one_line(3006)
 def test_a_push_goes_live_from_git_and_a_new_branch_is_served(fleet):
     (minion,) = fleet.minions
+    assert "Left gitfs as it is" in fleet.installed
     commit = fleet.release("one")
     rollout(fleet.master, "*", f"commit={commit}").value()
     assert minion.call("one.says") == ["one", "tower-one"]
@@ -581,9 +580,8 @@ def test_each_branch_of_an_env_remote_is_fetched(fleet):
         git_pillar_base="main",
         ext_pillar=[{"git": [{f"__env__ {fleet.url}": [{"root": "pillar"}]}]}],
     )
-    master.serve([*own_files(), *runner_files()])
     minion = fleet.lab.minion(master.start(), pillarenv="dev").launch()
-    master.command("salt_run", "saltutil.sync_runners").value()
+    installer(master)
     minion.ready()
     run("git", "checkout", "-q", "dev", cwd=fleet.work)
     assert minion.call("match.pillar", "release:*") is True  # So the branch has a clone.
@@ -711,16 +709,14 @@ def test_a_site_on_an_earlier_release_is_upgraded_in_one_run(release):
     with Lab() as lab:
         master = lab.master(relay=False)
         old = files_of(release, ["_modules/", "_states/", "_runners/"])
-        paths = [master.write(name, text) for name, text in old.items()]
+        for name, text in old.items():
+            master.write(name, text)
         minion = lab.minion(master.start()).start().deliver()
         master.command("salt_run", "saltutil.sync_all").value()
         minion.call("saltutil.refresh_pillar", wait=True)
 
-        for path in paths:
-            path.unlink()
-        master.serve([*own_files(), *runner_files()])
+        installer(master)
         master.pillar(key="new")
-        master.command("salt_run", "saltutil.sync_runners").value()
         result = rollout(master, "*").value()
         assert result["live"][minion.id]["pillar"] == ["key"]
         assert result["warning"] is None
@@ -740,8 +736,7 @@ def test_a_release_that_salt_has_outgrown_is_replaced_by_plain_syncs():
         master.command("salt_run", "saltutil.sync_all").value()
         assert "2.1.0 does not fit this Salt" in minion.fail("saltutil.refresh_pillar", wait=True)
 
-        master.serve([*own_files(), *runner_files()])
-        master.command("salt_run", "saltutil.sync_all").value()
+        installer(master)
         minion.call("saltutil.sync_all", wait=False)
         master.pillar(key="new")
         assert list(rollout(master, "*").value()["live"]) == [minion.id]

@@ -8,6 +8,12 @@ def runner_files():
     return sorted(REPO.glob("_runners/*.py"))
 
 
+def installer(master, command="install", from_clone=True):
+    """Run ``python -m saltutil_wait`` for *master*, and return what it has printed."""
+    python = master.lab.python, "-m", "saltutil_wait"
+    return run(*python, command, "-c", master.conf, cwd=REPO if from_clone else master.lab.root)
+
+
 def rollout(master, *arguments):
     """Start ``salt-run saltutil.rollout --out=json``."""
     return master.command("salt_run", "saltutil.rollout", *arguments)
@@ -38,7 +44,7 @@ class Fleet:
         self.master.command("salt_run", "fileserver.update").value()
         self.master.command("salt_run", "git_pillar.update").value()
         if runner:
-            self.master.command("salt_run", "saltutil.sync_runners").value()
+            self.installed = installer(self.master)
 
     def _git_and_tower(self, url):
         tower = self.lab.root / "tower/tower.sls"

@@ -19,6 +19,7 @@ RELEASES = {
     "2.1.0": "d79a627",
     "2.1.1": "8529720",
     "3.0.0": "dd9fc26",
+    "3.0.1": "39295a3",
 }
 needs_a_salt_that_2_0_fits = pytest.mark.skipif(
     SALT_RELEASE >= (3008, 7), reason="2.0.0 refuses to wait on this Salt"

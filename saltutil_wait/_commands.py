@@ -1,0 +1,208 @@
+"""``install`` and ``uninstall``. Each looks at everything before it changes anything.
+
+Our files are in two places on a master. Minions get them from the roots of ``base``, which are
+changed as whoever runs the command. The master loads its own copies from ``extension_modules``,
+which is changed as the master's user.
+"""
+
+from __future__ import annotations
+
+import os
+import pathlib
+from collections.abc import Iterable, Sequence
+
+from salt.exceptions import SaltException
+
+from . import _disk as disk
+from ._files import KINDS, MAIN_FILES, Folder, content_of, is_our_main_file, shipped
+from ._master import Master
+
+_SYNC = "salt '*' saltutil.sync_all"
+
+
+class Refusal(SaltException):  # type: ignore[misc]
+    def __str__(self) -> str:
+        return f"{super().__str__()}. Nothing was changed"
+
+
+def install(config_dir: str | None) -> None:
+    master = Master(config_dir)
+    backends = {name: master.main_files_of(name) for name in master.other_backends}
+    served = _folders_to_serve_from(master, _those_with_a_copy(backends))
+    # The runner only, unless more is there. Any other module of ours would tell the first rollout
+    # that the master has synced before, and that every old broken module in base is a new push.
+    synced = [each for each in master.synced_folders() if each.kind == "runners" or each.ours()]
+
+    _refuse_namesakes([*_folders_in(master.base_roots()), *master.synced_folders()], backends)
+    _refuse_unreadable(master, served)
+    to_serve, retired = _changes(master, served)
+    to_sync, retired_copies = _changes(master, synced)
+    _refuse_changes_to_a_source(served, [*to_serve, *retired])
+    _refuse_unwritable(master, [*to_serve, *retired], [*to_sync, *retired_copies])
+
+    disk.write(to_serve)
+    if retired:
+        # A sync fails on a file that is listed and gone, and misses one that is not listed yet.
+        master.clear_file_lists()
+        disk.remove(retired)
+    master.clear_file_lists()
+    master.as_user(disk.write, to_sync)
+    master.as_user(disk.remove, retired_copies)
+    if not (to_serve or retired or to_sync or retired_copies):
+        print("The files were up to date.")
+    print("Cleared the file list cache.")
+
+    if served:
+        _confirm_that_it_serves(master)
+    _say_what_install_has_left(master, bool(served), backends)
+    print(f"To deliver it to the minions, run: {_SYNC}")
+
+
+def uninstall(config_dir: str | None) -> None:
+    master = Master(config_dir)
+    backends = {name: master.main_files_of(name) for name in master.other_backends}
+    in_base = _folders_in(master.base_roots())
+    sources = [folder for folder in in_base if folder.is_a_source()]
+    own = [*master.synced_folders(), *master.cached_folders()]
+    # Each main file goes before its helpers, so a sync in between leaves a stock minion.
+    served = [path for folder in in_base if folder not in sources for path in folder.ours()]
+    copies = [path for folder in own if not folder.is_a_source() for path in folder.ours()]
+    _refuse_unwritable(master, served, copies)
+
+    disk.remove(served)
+    master.clear_file_lists()
+    master.as_user(disk.remove, copies)
+    if not (served or copies):
+        print("There was no file to remove.")
+    print("Cleared the file list cache.")
+
+    for folder in (*in_base, *master.synced_folders()):
+        for path in folder.namesakes():
+            print(f"Kept {path}, which is not a file of saltutil-wait.")
+    for folder in sources:
+        print(f"Left to do: stop serving {folder.path}, which is saltutil-wait's own source.")
+    for folder in _folders_in(master.other_roots()):
+        if folder.ours():
+            print(f"Left to do: another environment has a copy in {folder.path}.")
+    for backend in _those_with_a_copy(backends):
+        print(f"Left to do: take saltutil-wait out of {backend}, which still serves it.")
+    print(f"To take it off the minions, run: {_SYNC}")
+
+
+def _folders_in(roots: Iterable[pathlib.Path]) -> list[Folder]:
+    return [Folder(kind, root / f"_{kind}") for root in roots for kind in KINDS]
+
+
+def _those_with_a_copy(backends: dict[str, dict[str, bytes]]) -> list[str]:
+    return [
+        name
+        for name, main_files in backends.items()
+        if is_our_main_file("modules", main_files.get("modules", b""))
+    ]
+
+
+def _folders_to_serve_from(master: Master, backends_with_a_copy: Sequence[str]) -> list[Folder]:
+    """Choose the folders in the roots of base that are to hold this release."""
+    roots = master.base_roots()
+    # Every copy is upgraded. An old one would hide ours, or add its retired helpers.
+    copies = [folder for folder in _folders_in(roots) if folder.ours()]
+    if copies:
+        home = copies[0].path.parent
+        return list(dict.fromkeys([*_folders_in([home]), *copies]))
+    if backends_with_a_copy:
+        return []  # A new copy would hide that one, and every upgrade that is pushed to it.
+    if master.other_backends:
+        # Salt has default roots even on a master that keeps everything in git.
+        roots = [root for root in roots if root.is_dir()]
+    elif not roots:
+        raise Refusal("the master's file_roots has no folder for base")
+    return _folders_in(roots[:1])
+
+
+def _changes(
+    master: Master, folders: Iterable[Folder]
+) -> tuple[dict[pathlib.Path, bytes], list[pathlib.Path]]:
+    """Return the files to write, and the retired ones to remove."""
+    writes = {}
+    retired = []
+    for folder in folders:
+        ours = folder.ours()
+        unreadable = master.as_user(disk.inaccessible, ours, os.R_OK)
+        for name, content in shipped(folder.kind).items():
+            path = folder.path / name
+            if content_of(path) != content or path in unreadable:
+                writes[path] = content
+        retired += [path for path in ours if path.name not in shipped(folder.kind)]
+    return writes, retired
+
+
+def _refuse_namesakes(folders: Iterable[Folder], backends: dict[str, dict[str, bytes]]) -> None:
+    names = [str(path) for folder in folders for path in folder.namesakes()]
+    for backend, main_files in backends.items():
+        for kind, content in main_files.items():
+            if not is_our_main_file(kind, content):
+                names.append(f"salt://_{kind}/{MAIN_FILES[kind]} in {backend}")
+    if names:
+        raise Refusal(
+            f"not a file of saltutil-wait, but with the name of one: {', '.join(names)}. Rename "
+            "it or move it away, and install again"
+        )
+
+
+def _refuse_unreadable(master: Master, folders: Iterable[Folder]) -> None:
+    paths = [folder.path for folder in folders]
+    if denied := master.as_user(disk.inaccessible, paths, os.R_OK | os.X_OK):
+        raise Refusal(f"the master's user '{master.user}' cannot read {denied[0]}")
+
+
+def _refuse_changes_to_a_source(folders: Iterable[Folder], paths: Sequence[pathlib.Path]) -> None:
+    for folder in folders:
+        if folder.is_a_source() and any(path.parent == folder.path for path in paths):
+            raise Refusal(
+                f"{folder.path} is part of a clone or a pip install of saltutil-wait, and base is "
+                "served from it. Upgrade that one and make it readable, or stop serving it"
+            )
+
+
+def _refuse_unwritable(
+    master: Master, served: Iterable[pathlib.Path], copies: Iterable[pathlib.Path]
+) -> None:
+    mode = os.W_OK | os.X_OK
+    if denied := disk.inaccessible([path.parent for path in served], mode):
+        raise Refusal(f"you cannot write to {denied[0]}")
+    if denied := master.as_user(disk.inaccessible, [path.parent for path in copies], mode):
+        raise Refusal(f"the master's user '{master.user}' cannot write to {denied[0]}")
+
+
+def _confirm_that_it_serves(master: Master) -> None:
+    paths = [f"_{kind}/{name}" for kind in KINDS for name in shipped(kind)]
+    if missing := master.not_served(paths):
+        raise SaltException(
+            f"the files are in place, but the master does not serve {missing[0]} "
+            f"({len(missing)} in all). Check file_ignore_glob, file_ignore_regex, "
+            "fileserver_followsymlinks and fileserver_ignoresymlinks"
+        )
+
+
+def _say_what_install_has_left(
+    master: Master, in_roots: bool, backends: dict[str, dict[str, bytes]]
+) -> None:
+    with_a_copy = _those_with_a_copy(backends)
+    if not in_roots and not with_a_copy:
+        print(
+            f"Left to do: serve _modules, _states and _runners of this release in base, through "
+            f"{' or '.join(backends)}; see docs/install.rst. Then run: salt-run fileserver.update"
+        )
+    main_files = {kind: shipped(kind)[MAIN_FILES[kind]] for kind in KINDS}
+    for backend in with_a_copy:
+        if backends[backend].items() <= main_files.items():
+            print(f"Left {backend} as it is, which serves saltutil-wait already.")
+        else:
+            print(
+                f"Left to do: {backend} serves another release. Push this one there, and run: "
+                "salt-run fileserver.update"
+            )
+    for folder in _folders_in(master.other_roots()):
+        current = shipped(folder.kind)
+        if any(content_of(path) != current.get(path.name) for path in folder.ours()):
+            print(f"Left to do: another environment has another release in {folder.path}.")

@@ -1,0 +1,84 @@
+"""Write and remove files that a running master serves, and print what was done."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pathlib
+import tempfile
+from collections.abc import Iterable, Mapping
+
+
+def write(contents: Mapping[pathlib.Path, bytes]) -> None:
+    """Put the files in place, each by a rename, so that no sync ever gets half of one."""
+    # A sync in between must not get a file that imports one which is not there yet.
+    new = [path for path in contents if not os.path.lexists(path)]
+    changed = [path for path in contents if path not in new]
+    new_helpers = [path for path in new if path.name.startswith("_")]
+    new_main_files = [path for path in new if path not in new_helpers]
+    with contextlib.ExitStack() as cleanup:
+        # All are written first. So a full disk changes no file, and the renames take an instant.
+        staged = {path: _stage(path, contents[path], cleanup) for path in contents}
+        for path in (*new_helpers, *changed, *new_main_files):
+            os.replace(staged[path], path)
+            _remove_bytecode(path)
+    for path in contents:
+        print(f"{'Added' if path in new else 'Updated'} {path}", flush=True)
+
+
+def remove(paths: Iterable[pathlib.Path]) -> None:
+    """Remove the files in their order. Of a link, only the link goes."""
+    for path in paths:
+        path.unlink(missing_ok=True)  # Two roots may lead to one folder.
+        _remove_bytecode(path)
+        print(f"Removed {path}", flush=True)
+
+
+def inaccessible(paths: Iterable[pathlib.Path], mode: int) -> list[pathlib.Path]:
+    """List those of *paths* that deny *mode*. For one that is missing, its parent counts."""
+    denied = []
+    for path in paths:
+        nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
+        if not os.access(nearest, mode):
+            denied.append(nearest)
+    return list(dict.fromkeys(denied))
+
+
+def _stage(path: pathlib.Path, content: bytes, cleanup: contextlib.ExitStack) -> str:
+    _make_folder(path.parent)
+    # No sync takes a file with this suffix.
+    descriptor, name = tempfile.mkstemp(".tmp", f".{path.name}.", path.parent)
+    cleanup.callback(pathlib.Path(name).unlink, missing_ok=True)
+    with open(descriptor, "wb") as file:
+        file.write(content)
+        file.flush()
+        _share(descriptor, 0o644, path.parent)
+        os.fsync(descriptor)
+    return name
+
+
+def _make_folder(folder: pathlib.Path) -> None:
+    if folder.is_dir():
+        return
+    _make_folder(folder.parent)
+    folder.mkdir()
+    # By descriptor: whoever owns the parent could put a link there, and root would follow it.
+    descriptor = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        _share(descriptor, 0o755, folder.parent)
+    finally:
+        os.close(descriptor)
+
+
+def _share(descriptor: int, mode: int, parent: pathlib.Path) -> None:
+    """Let the master read a new file whatever the umask, and the tree's owner change it."""
+    os.fchmod(descriptor, mode)
+    if os.geteuid() == 0:
+        owner = parent.stat()
+        os.fchown(descriptor, owner.st_uid, owner.st_gid)
+
+
+def _remove_bytecode(path: pathlib.Path) -> None:
+    # Python would take it for that of a new file with the same size and the same second.
+    for bytecode in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
+        bytecode.unlink(missing_ok=True)
