@@ -1,27 +1,59 @@
 {#- Brings a starting minion's code, grains and pillar up to date, and only then applies its states. #}
 {%- set minion = [pillar.minion] | json %}
 
-{#- A new minion still has stock Salt's sync, which rejects "wait". #}
+{#- A minion may be running states as it starts, so the two steps that run states queue behind those.
+    Salt takes a minion whose job is queued for a silent one, once this many seconds have passed. #}
+{%- set patience = 1800 %}
+
+{#- A minion sends its start event a moment before it listens for jobs. #}
+
+answer:
+  salt.function:
+    - name: test.ping
+    - tgt: {{ minion }}
+    - tgt_type: list
+    - expect_minions: True
+    - retry: {attempts: 3, interval: 1}
+
+{#- A new minion still has stock Salt's sync, which rejects "wait". That sync also deletes the modules
+    of each environment that it is not given, or that a typo in the top file hides. So this copies
+    the one file, which fetches its helpers by itself. The minion renders the inner Jinja. #}
 
 deliver saltutil-wait:
   salt.function:
-    - name: saltutil.sync_modules
+    - name: state.template_str
     - tgt: {{ minion }}
     - tgt_type: list
     - expect_minions: True
-    - kwarg: {saltenv: base}
-    # A minion sends its start event a moment before it listens for jobs.
-    - retry: {attempts: 3, interval: 1}
+    - timeout: {{ patience }}
+    - kwarg:
+        queue: True
+        tem: |
+          {%- raw %}
+          saltutil-wait:
+          {%- if "saltutil.hook_status" in salt %}
+            test.nop
+          {%- else %}
+            file.managed:
+              - name: {{ (opts.extension_modules ~ "/modules/saltutil.py") | json }}
+              - source: salt://_modules/saltutil.py?saltenv=base
+              - makedirs: True
+              - replace: False
+          {%- endif %}
+          {%- endraw %}
+    - require:
+      - salt: answer
 
-{#- That has deleted the modules of other environments. Coming back in the waiting sync, they would
-    count as a push, and an old broken one among them would be refused. #}
+{#- Arriving in the waiting sync, the minion's first modules would count as a push, and an old broken
+    one among them would be refused. Stock Salt rejects wait=False, so its sync cannot run here. #}
 
-restore the other environments:
+sync the modules:
   salt.function:
     - name: saltutil.sync_modules
     - tgt: {{ minion }}
     - tgt_type: list
     - expect_minions: True
+    - kwarg: {wait: False}
     - require:
       - salt: deliver saltutil-wait
 
@@ -35,12 +67,14 @@ sync and wait:
     # A top file whose Jinja needs a custom grain renders only once the first attempt has synced it.
     - retry: {attempts: 3, interval: 1}
     - require:
-      - salt: restore the other environments
+      - salt: sync the modules
 
 highstate:
   salt.state:
     - tgt: {{ minion }}
     - tgt_type: list
     - highstate: True
+    - queue: True
+    - timeout: {{ patience }}
     - require:
       - salt: sync and wait

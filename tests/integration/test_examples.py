@@ -32,6 +32,41 @@ def test_a_new_minion_is_right_on_its_first_run(lab, own, tmp_path):
     assert written(tmp_path / "out") == "hello web\n"
 
 
+@pytest.mark.one_line(3008)
+def test_a_first_run_deletes_nothing_and_waits_for_a_state_run(lab, own, tmp_path):
+    master = own.master()
+    master.write("orch/first_run.sls", (EXAMPLES / "orch/first_run.sls").read_text())
+    master.write("_modules/only_prod.py", "def here(): return True", env="prod")
+    master.write("web.sls", {str(tmp_path / "out"): "file.touch"}, env="prod")
+    gate = tmp_path / "gate"
+    master.write("slow.sls", f"{{% do salt['probe.paused']('{gate}', 'test.true') %}}a: test.nop")
+    master.write("_modules/probe.py", master.path("_modules/probe.py").read_text(), env="prod")
+    master.deploy("top.sls", "prod: {'*': [web]")
+    minion = lab.minion(master).start()
+    minion.call("saltutil.sync_modules", saltenv="prod")
+
+    def first_run():
+        pillar = f"pillar={{minion: {minion.id}}}"
+        return master.command("salt_run", "state.orchestrate", "orch.first_run", pillar)
+
+    error = first_run().error()
+    assert minion.call("only_prod.here") is True
+    assert "the top file" in error
+
+    master.write("top.sls", "prod: {'*': [web]}")
+    minion.begin("state.apply", "slow")
+    until(gate.exists, "the other state run")
+    command = first_run()
+
+    def is_queued():
+        return any(minion.root.glob("cache/queues/*/*/queued_*.p"))
+
+    until(lambda: is_queued() or command.process.poll() is not None, "a job to be queued")
+    gate.unlink()
+    command.value()
+    assert (tmp_path / "out").exists()
+
+
 @pytest.fixture
 def demo(lab):
     if SALT_LINE < 3008:
