@@ -58,10 +58,14 @@ def test_a_first_run_deletes_nothing_and_waits_for_a_state_run(lab, own, tmp_pat
     until(gate.exists, "the other state run")
     command = first_run()
 
-    def is_queued():
-        return any(minion.root.glob("cache/queues/*/*/queued_*.p"))
+    def waits():
+        return any(minion.root.glob("cache/queues/*/*/queued_*.p")) or command.process.poll()
 
-    until(lambda: is_queued() or command.process.poll() is not None, "a job to be queued")
+    until(waits, "the delivery to be queued")
+    minion.begin("state.apply", "slow", queue=True)  # This one gets in ahead of the highstate.
+    gate.unlink()
+    until(gate.exists, "the second state run")
+    until(waits, "the highstate to be queued")
     gate.unlink()
     command.value()
     assert (tmp_path / "out").exists()

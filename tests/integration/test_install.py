@@ -87,7 +87,7 @@ def test_gitfs_serves_the_code_and_nothing_else():
             assert list(result["live"]) == [minion.id]
         else:
             assert "does not fit this Salt" in result["error"]
-            minion.call("saltutil.sync_modules")
+            minion.deliver()
         works(master, minion)
 
 
