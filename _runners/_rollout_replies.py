@@ -9,11 +9,17 @@ from typing import NamedTuple
 Answer = Mapping[str, object]  # The details of a sync, or what is pending.
 
 _RENDER_FAILED = "the pillar failed to render: "
+# How Salt's own entries in a pillar's _errors begin. These parts hold names only.
 _FAILED_SOURCE = re.compile(
-    r"Rendering SLS '[\w./-]+' failed"
-    r"|Rendering Primary Top file failed"
-    r"|Specified SLS '[\w./-]+' in environment '[\w./-]+' is not available"
-    r"|Failed to load ext_pillar \w+"
+    r"Rendering (?:SLS '\S+'|Primary Top file|Top file \S+) failed"
+    r"|Failed to load ext_pillar [\w-]+"
+    r"|Failed to decrypt pillar key '[\w.:-]+'"
+    r"|Error encountered while rendering pillar top file"
+    r"|Specified SLS '\S+' in environment '\S+' (?:is not available|was not found)"
+    r"|SLS '\S+' does not render to a dictionary"
+    r"|Include Declaration in SLS '\S+' is not formed as a list"
+    r"|No matching pillar environment"
+    r'|(?:The "ext_pillar"|decrypt_pillar config) option is malformed'
 )
 _SEQUELS = ("So nothing was installed", "The new files are installed")
 
