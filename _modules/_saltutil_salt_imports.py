@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import importlib
 import importlib.util
 import inspect
@@ -13,7 +14,7 @@ import re
 import symtable
 import sys
 import zipimport
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import salt._logging.impl
@@ -21,6 +22,7 @@ import salt.config
 import salt.loader
 from salt.loader.lazy import LOADED_BASE_NAME
 
+from . import _saltutil_salt_origin as origin
 from ._saltutil_core_changes import code_files
 from ._saltutil_core_protocol import Opts
 
@@ -44,6 +46,9 @@ _LOADER_NAMES = (
 # Our helpers and the runner's. A new build has a package of a new name, so none needs renewing.
 _OUR_PACKAGES = ("_saltutil_wait_", "_saltutil_rollout_")
 _ANYTHING = "*"
+_IMPORT_FUNCTIONS = ("import_module", "__import__")
+# The files of one sync arrive within this many seconds, before any of them is imported.
+_ONE_INSTALL = 0.5
 _MAKES_NAMES = re.compile(r"\bimport\s*\*|\b(exec|globals|locals|setattr|vars)\(")
 # Per folder of synced code, what it held when this process last renewed its imports from it.
 _renewed: dict[str, Versions] = {}
@@ -55,23 +60,24 @@ def renew_imports(opts: Opts) -> str | None:
     salt.config.insert_system_path(opts, opts["utils_dirs"])
     folder = os.path.join(opts["extension_modules"], "")
     now = _versions(folder)
-    before = _renewed.get(folder, {})
-    if folder in _renewed and now == before:
+    before = _renewed.get(folder)
+    if now == before:
         return None
     _forget_listings(folder)
+    stale = _with_importers(folder, _outdated(folder))
+    changed = _changed(before, now) if before is not None else _written_since_start(folder)
     for name, members in _imports_from(folder).items():
-        if "__salt_loader__" not in members and _is_loaders(name):  # It is part of a package.
+        unit = _unit(folder, members)
+        if "__salt_loader__" in members:
+            # Our own public names are not spelled out in our source.
+            if unit in changed and unit != "modules/saltutil":
+                _drop_removed_names(members, folder)
+        elif _is_loaders(name) and unit in stale:  # It is part of a package that Salt loads.
             _unimport(name)
-        # Our own public names are not spelled out in our source.
-        elif _is_loaders(name) and _unit(folder, members) != "modules/saltutil":
-            _drop_removed_names(members, folder)
 
-    changed = _changed(before, now)
-    # A helper whose file is seen here for the first time may have been imported from that very
-    # file. So it is no fault if that one can run only once in a process.
-    outdated = _with_importers(folder, changed & before.keys())
-    errors = _import_again(folder, _with_importers(folder, changed))
-    stuck = sorted(errors.keys() & outdated)
+    errors = _import_again(folder, stale)
+    stuck = sorted(errors)
+    # With no files, they differ from the folder at the next call, which therefore tries again.
     _renewed[folder] = {**now, **{unit: set() for unit in stuck}}
     if not stuck:
         return None
@@ -86,7 +92,8 @@ def import_from_now_on(opts: Opts, new: str) -> None:
     renew_imports(opts)
     live = os.path.join(opts["extension_modules"], "")
     # A helper that is the same in both stays, as it will in the daemon.
-    stale = _with_importers(live, _changed(_renewed[live], _versions(new)))
+    changed = _changed(_versions(live), _versions(new))
+    stale = _with_importers(live, changed)
     for name, members in _imports_from(live).items():
         if _is_loaders(name) or _unit(live, members) in stale:
             _unimport(name)
@@ -106,46 +113,99 @@ def _changed(before: Versions, now: Versions) -> set[str]:
     return {unit for unit in {*before, *now} if before.get(unit) != now.get(unit)}
 
 
+def _written_since_start(folder: str) -> set[str]:
+    written = _write_times(folder)
+    return {_unit_of(folder, path) for path in written if written[path] > origin.PYTHON_STARTED}
+
+
+def _write_times(folder: str) -> dict[str, float]:
+    times = {}
+    for path, _ in code_files(folder):
+        with contextlib.suppress(FileNotFoundError):  # Another sync has just removed it.
+            times[path] = origin.last_written(path)
+    return times
+
+
+def _outdated(folder: str) -> set[str]:
+    """Name the helpers that an import would now find other files for."""
+    helpers = _helpers(folder)
+    written = _write_times(folder)
+    files = {name: origin.file_of(members) for name, members in helpers.items()}
+    unused = written.keys() - files.values()
+    outdated = set()
+    for name, path in files.items():
+        if path is None:
+            continue
+        unit = _unit_of(folder, path)
+        # It may have looked for a file that has come since, as in "try: import extra".
+        imported = max(origin.import_began(name), written.get(path, 0) + _ONE_INSTALL)
+        newer = {_unit_of(folder, each) for each in unused if written[each] > imported}
+        has_changed = not origin.is_current(name, helpers[name]) or unit in newer
+        if has_changed or _imports_any(_location(helpers[name]), _names_in_utils(newer)):
+            outdated.add(unit)
+    return outdated
+
+
 def _with_importers(folder: str, changed: Collection[str]) -> set[str]:
     """Add the helpers that import a changed one. They may hold its old values."""
-    imports: dict[str, set[str]] = {}
-    known_as = {unit: {unit.partition("/")[2]} for unit in changed if unit.startswith("utils/")}
-    for name, members in _imports_from(folder).items():
-        if not _is_loaders(name):
-            unit = _unit(folder, members)
-            imports.setdefault(unit, set()).update(_imported_by(_location(members)))
-            known_as.setdefault(unit, set()).add(name.partition(".")[0])
-    stale = set(changed)
-    while names := {name for unit in stale for name in known_as.get(unit, ())}:
-        importers = {unit for unit in imports if imports[unit] & {*names, _ANYTHING}}
-        if importers <= stale:
-            break
-        stale |= importers
+    helpers = {name: _location(members) for name, members in _helpers(folder).items()}
+    units = {name: _unit_of(folder, path) for name, path in helpers.items()}
+    stale: set[str] = set()
+    found = set(changed)
+    while found:
+        stale |= found
+        names = _names_in_utils(found)
+        for name, unit in units.items():
+            if unit in found and not _is_loaders(name):
+                names.add(name.partition(".")[0])
+        others = [name for name in helpers if units[name] not in stale]
+        found = {units[name] for name in others if _imports_any(helpers[name], names)}
     return stale
 
 
-def _imported_by(path: str) -> set[str]:
-    """Return the top-level names that a file imports, or ``_ANYTHING`` where that does not show."""
-    if os.path.isdir(path) or path.endswith(".so"):
-        return set()
+def _names_in_utils(units: Collection[str]) -> set[str]:
+    """Return the names by which any code can import these, as far as they are on the path."""
+    return {unit.removeprefix("utils/") for unit in units if unit.startswith("utils/")}
+
+
+def _imports_any(path: str, names: Collection[str], if_unclear: bool = True) -> bool:
+    """Tell whether a file imports one of these top-level names."""
+    if not names or os.path.isdir(path) or path.endswith(".so"):
+        return False
     try:
-        nodes = list(ast.walk(ast.parse(pathlib.Path(path).read_bytes())))
+        source = importlib.util.decode_source(pathlib.Path(path).read_bytes())
+        # Parsing takes a thousand times as long as this look, and the daemon's loop waits for it.
+        lines = _import_lines(source)
+        if not any(word in lines for word in (*names, *_IMPORT_FUNCTIONS)):
+            return False
+        imported = _imported_by(source)
     except (OSError, SyntaxError, ValueError):  # It lies in a zip file, or it has changed.
-        return {_ANYTHING}
+        return if_unclear
+    return not imported.isdisjoint(names) or (if_unclear and _ANYTHING in imported)
+
+
+def _import_lines(source: str) -> str:
+    lines = source.replace("\\\n", " ").split("\n")
+    return "\n".join(line for line in lines if "import" in line)
+
+
+def _imported_by(source: str) -> set[str]:
+    """Return the top-level names that code imports, or ``_ANYTHING`` where that does not show."""
     names: set[str] = set()
-    for node in nodes:
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             names.update(alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and not node.level:
             names.add(str(node.module))
-        elif getattr(node, "attr", getattr(node, "id", "")) in ("import_module", "__import__"):
+        elif getattr(node, "attr", getattr(node, "id", "")) in _IMPORT_FUNCTIONS:
             names.add(_ANYTHING)
     return {name.partition(".")[0] for name in names}
 
 
 def _is_in_use(folder: str, unit: str) -> bool:
     others = (path for path, _ in code_files(folder) if _unit_of(folder, path) != unit)
-    return any(unit.partition("/")[2] in _imported_by(path) for path in others)
+    name = unit.partition("/")[2]
+    return any(_imports_any(path, [name], if_unclear=False) for path in others)
 
 
 def _import_again(folder: str, stale: Collection[str]) -> dict[str, str]:
@@ -165,8 +225,8 @@ def _import_again(folder: str, stale: Collection[str]) -> dict[str, str]:
         beside = os.path.join(folder, unit.partition("/")[0])
         sys.path.append(beside)
         try:
-            for name in modules:
-                _import_if_there(name)
+            for name, module in modules.items():
+                _import_if_there(name, origin.file_digest(vars(module)))
         except (Exception, SystemExit) as exc:
             if not _is_in_use(folder, unit):
                 log.warning("Dropping _%s: it raises %s, and is unused", unit, type(exc).__name__)
@@ -174,17 +234,35 @@ def _import_again(folder: str, stale: Collection[str]) -> dict[str, str]:
             log.warning("Keeping the imported _%s: it raises %s", unit, type(exc).__name__)
             errors[unit] = type(exc).__name__
             sys.modules.update(modules)
+            for module in modules.values():
+                origin.mark(vars(module), None)
         finally:
             sys.path.remove(beside)
     return errors
 
 
-def _import_if_there(name: str) -> None:
+def _import_if_there(name: str, digest: str | None) -> None:
+    """Import a module whose file has just had this *digest*, or was missing."""
     try:
-        importlib.import_module(name)
+        with _writing_no_bytecode():
+            module = importlib.import_module(name)
     except ModuleNotFoundError as exc:
         if not f"{name}.".startswith(f"{exc.name}."):
             raise
+        return
+    if digest and digest == origin.file_digest(getattr(module, "__dict__", {})):
+        origin.mark(vars(module), digest)
+
+
+@contextlib.contextmanager
+def _writing_no_bytecode() -> Iterator[None]:
+    """A trial comes before the daemon, for which the old bytecode is a sign of the old file."""
+    before = sys.dont_write_bytecode
+    sys.dont_write_bytecode = True
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = before
 
 
 def restart_needed(opts: Opts) -> str | None:
@@ -208,6 +286,12 @@ def _imports_from(folder: str) -> dict[str, dict[str, Any]]:
         if _location(members).startswith(folder) and not name.startswith(_OUR_PACKAGES):
             found[name] = members
     return found
+
+
+def _helpers(folder: str) -> dict[str, dict[str, Any]]:
+    """Leave out of the imports those that Salt's loader runs again by itself."""
+    imports = _imports_from(folder)
+    return {name: members for name, members in imports.items() if "__salt_loader__" not in members}
 
 
 def _location(members: dict[str, Any]) -> str:
