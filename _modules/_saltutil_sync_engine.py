@@ -11,6 +11,7 @@ import logging
 import os
 import pathlib
 import re
+import sys
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ from ._saltutil_salt_grains import drop_grains_cache
 from ._saltutil_salt_loader import Overlay, with_globals
 from ._saltutil_salt_master import download_error, source_name
 from ._saltutil_sync_install import Overtaken, Workspace, source_of
-from ._saltutil_sync_source import Copy, Source
+from ._saltutil_sync_source import Copy, Source, can_store
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +39,13 @@ _OWN_FILES = ("_modules/saltutil.py", "_modules/_saltutil_*.py", "_states/saltut
 class Sync:
     """One sync into ``extension_modules``. Paths are relative to that, as in ``modules/app.py``.
 
-    With a *deadline*, it waits that long for other syncs. With *check_syntax*, it leaves out the
-    modules that do not compile. Any step may raise ``Overtaken``.
+    With a *deadline*, it waits that long for other syncs, and sees a change that has kept a file's
+    time. With *check_syntax*, it leaves out the modules that do not compile. Any step may raise
+    ``Overtaken``.
     """
 
     def __init__(self, opts: Opts, deadline: Deadline | None, check_syntax: bool = False) -> None:
-        self.source = Source(opts)
+        self.source = Source(opts, trusts_hashes=deadline is None)
         self.workspace = Workspace(opts["extension_modules"], deadline)
         self.forms: list[str] = []  # The module types, such as "modules".
         self.saltenvs: set[str] = set()
@@ -213,13 +215,21 @@ class Sync:
             self.surplus += [f"{form}/{name}" for name in stale]
 
     def _selected(self, rules: Rules, saltenvs: list[str]) -> list[tuple[str, list[str]]]:
-        """List each environment's files, but for those that cannot stand beside another."""
+        """List each environment's files, but for those that this machine cannot hold."""
         served = [(env, list(filter(rules.selects, self._served(env)))) for env in saltenvs]
         everything = [path for _, paths in served for path in paths]
         losers = twins(everything, self.workspace.identity)
         for path, winner in losers.items():
             log.warning("Leaving out %s: on this file system, %s has its place", path, winner)
-        return [(env, [path for path in paths if path not in losers]) for env, paths in served]
+        unstorable = sorted({path for path in everything if not can_store(path)})
+        for path in unstorable:
+            self._fail(
+                rules.form,
+                f"this machine's locale ({sys.getfilesystemencoding()}) cannot spell the name "
+                f"{path!a}. Rename the file, or start Salt with a UTF-8 locale",
+            )
+        left_out = {*losers, *unstorable}
+        return [(env, [path for path in paths if path not in left_out]) for env, paths in served]
 
     def _served(self, saltenv: str) -> list[str]:
         """List an environment that the caller asked for, which therefore has to exist."""
@@ -249,6 +259,8 @@ class Sync:
         try:
             staged = self.workspace.stage(form, copy.path)
         except OSError as exc:
+            if not os.path.exists(copy.path):  # Another sync is downloading it again.
+                raise Overtaken from None
             self._fail(form, exc)
             return False
         # Any job may download into the file cache, at any time.

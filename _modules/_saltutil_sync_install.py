@@ -9,19 +9,23 @@
    their changes, at whatever instruction they were stopped.
 5. A workspace is locked for as long as its process lives. The next sync removes one that is not.
 
-One case bends rule 4: a file that the system will not let us replace is overwritten in place.
+Two cases bend rule 4. A file that the system will not let us replace is overwritten in place. And
+no rename reaches beyond a mount point, so there a sync asks just before each change if it may.
 """
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import importlib.util
 import logging
+import marshal
 import os
 import pathlib
 import shutil
 import sys
 import time
+import types
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TypeVar
@@ -42,6 +46,7 @@ _WORKSPACE = ".sync-"
 _VOID = ".void"
 _MAX_LOCK_WAIT = 3.0
 _MAX_DENIAL = 2.0
+_BYTECODE_HEADER = 16
 # On Windows, Python turns 0o700 into an ACL that inherits nothing from Salt's own. Files that are
 # renamed out of such a folder would take it along.
 _FOLDER_MODE = 0o777 if sys.platform == "win32" else 0o700
@@ -78,6 +83,7 @@ class Workspace:
             os.mkdir(self._path, _FOLDER_MODE)
             self._life.callback(_discard, self._path)
             self._life.enter_context(_lock(self._path))
+        remove_damaged_bytecode(self.folder)
         shouted = os.path.basename(self._path).upper()
         self._ignores_case = os.path.exists(os.path.join(self.folder, shouted))
 
@@ -122,8 +128,7 @@ class Workspace:
         """Copy a file in, and return where it is."""
         with self._in_use(form):
             staged = self._new_path(form)
-            once_free(shutil.copyfile, source, staged)
-            os.chmod(staged, 0o600)
+            _copy_privately(source, staged)
         return staged
 
     def build_tree(self, writes: Mapping[str, str], removals: Collection[str]) -> str:
@@ -137,6 +142,8 @@ class Workspace:
                 target = os.path.join(tree, path)
                 os.makedirs(os.path.dirname(target), exist_ok=True)
                 once_free(shutil.copy2, source, target)
+                if path not in writes:
+                    _copy_bytecode(source, target)
             for path in _linked_folders(self.folder):
                 target = os.path.join(tree, path)
                 # A write that goes through the link would reach the live code.
@@ -152,8 +159,7 @@ class Workspace:
         if self.stamp not in (None, code_stamp(self.folder)):
             raise Overtaken
         for form in set(map(form_of, paths)):
-            if not self._is_permitted(form):
-                raise Overtaken
+            self._ask_permission(form)
 
     def install(
         self, forms: Collection[str], writes: Mapping[str, str], removals: Collection[str]
@@ -188,15 +194,13 @@ class Workspace:
     def _write(self, path: str, staged: str) -> None:
         target = os.path.join(self.folder, path)
         with self._in_use(form_of(path)):
-            if os.path.isfile(target):
-                _inherit_metadata(staged, os.stat(target))
             make_private_folder(os.path.dirname(target))
             try:
-                os.replace(staged, target)
-            except PermissionError:
-                # Stock overwrites, which works on a file that is open on Windows, or that lies
-                # in a read-only folder.
-                shutil.copy2(staged, target)
+                _replace(staged, target)
+            except OSError as exc:
+                if exc.errno != errno.EXDEV:
+                    raise
+                self._write_beyond_mount(path, staged)
         parent = self.folder
         for actual, wanted in zip(self.spelling(path).split("/"), path.split("/"), strict=True):
             if actual != wanted:
@@ -206,6 +210,19 @@ class Workspace:
                 os.rename(aside, os.path.join(parent, wanted))
             parent = os.path.join(parent, wanted)
 
+    def _write_beyond_mount(self, path: str, staged: str) -> None:
+        """Stage a file once more, on the file system of its place."""
+        target = os.path.join(self.folder, path)
+        # If this process dies, the next sync deletes the copy like any file that is not served.
+        beside = os.path.join(os.path.dirname(target), _WORKSPACE + uuid.uuid4().hex)
+        try:
+            _copy_privately(staged, beside)
+            self._ask_permission(form_of(path))
+            _replace(beside, target)
+        finally:
+            if os.path.lexists(beside):
+                os.remove(beside)
+
     def _besides(self, paths: Collection[str], writes: Collection[str]) -> list[str]:
         """Leave out the *paths* whose file is written, under whichever spelling."""
         written = set(map(self.identity, writes))
@@ -213,9 +230,20 @@ class Workspace:
 
     def _remove(self, path: str) -> None:
         target = os.path.join(self.folder, path)
-        if os.path.lexists(target):
-            with self._in_use(form_of(path)):
+        if not os.path.lexists(target):
+            return
+        with self._in_use(form_of(path)):
+            try:
                 os.replace(target, self._new_path(form_of(path)))
+            except OSError as exc:
+                if exc.errno != errno.EXDEV:
+                    raise
+                self._ask_permission(form_of(path))
+                os.remove(target)
+
+    def _ask_permission(self, form: str) -> None:
+        if not self._is_permitted(form):
+            raise Overtaken
 
     def _is_permitted(self, form: str) -> bool:
         folder = os.path.join(self._path, form)
@@ -228,8 +256,7 @@ class Workspace:
         if form not in self._staging:
             os.mkdir(os.path.join(self._path, form))
             self._staging.add(form)
-            if not self._is_permitted(form):
-                raise Overtaken
+            self._ask_permission(form)
         return os.path.join(self._path, form, uuid.uuid4().hex)
 
     @contextlib.contextmanager
@@ -278,9 +305,9 @@ def digest(path: str, hash_type: str) -> str | None:
 def listing(folder: str) -> Iterator[str]:
     """Yield each file below *folder*, relative to it and with forward slashes."""
     for parent, _, names in os.walk(folder):
+        below = os.path.join(parent, "").removeprefix(os.path.join(folder, ""))
         for name in names:
-            relative = os.path.relpath(os.path.join(parent, name), folder)
-            yield relative.replace(os.sep, "/")
+            yield below.replace(os.sep, "/") + name
 
 
 def make_private_folder(folder: str) -> None:
@@ -305,6 +332,42 @@ def source_of(relative: str) -> str:
         stem = name.partition(".pyc")[0].partition(".cpython")[0]
         return "/".join([*parents[:-1], f"{stem}.py"])
     return relative
+
+
+def remove_damaged_bytecode(folder: str) -> None:
+    """Python trusts bytecode by its header. If a power loss has cut the rest, every import fails.
+
+    Salt's sync deletes all bytecode, which costs each later job the time to compile again.
+    """
+    for form in forms_in(folder):
+        for name in listing(os.path.join(folder, form)):
+            path = os.path.join(folder, form, name)
+            try:
+                if source_of(name) != name and _is_damaged(pathlib.Path(path).read_bytes()):
+                    log.warning("Removing %s, which is damaged", path)
+                    os.remove(path)
+            except FileNotFoundError:
+                log.debug("Another sync has removed %s", path)
+            except OSError as exc:
+                log.warning("Could not check or remove %s: %s", path, exc)
+
+
+def _is_damaged(bytecode: bytes) -> bool:
+    if not bytecode.startswith(importlib.util.MAGIC_NUMBER):  # Python does without such a file.
+        return False
+    try:
+        return not isinstance(marshal.loads(bytecode[_BYTECODE_HEADER:]), types.CodeType)
+    except (EOFError, ValueError, TypeError, SystemError):
+        return True
+
+
+def _copy_bytecode(source: str, target: str) -> None:
+    """Spare a trial the compiling. The bytecode fits any copy that has the time of its source."""
+    cached = importlib.util.cache_from_source(source)
+    if source.endswith(".py") and os.path.exists(cached):
+        copy = importlib.util.cache_from_source(target)
+        os.makedirs(os.path.dirname(copy), exist_ok=True)
+        once_free(shutil.copyfile, cached, copy)
 
 
 def form_of(path: str) -> str:
@@ -332,10 +395,29 @@ def _linked_folders(folder: str) -> Iterator[str]:
             yield from (os.path.relpath(path, folder) for path in paths if os.path.islink(path))
 
 
+def _copy_privately(source: str, target: str) -> None:
+    once_free(shutil.copyfile, source, target)
+    os.chmod(target, 0o600)
+
+
+def _replace(staged: str, target: str) -> None:
+    if os.path.isfile(target):
+        _inherit_metadata(staged, os.stat(target))
+    try:
+        os.replace(staged, target)
+    except OSError as exc:
+        if not isinstance(exc, PermissionError) and exc.errno != errno.EBUSY:
+            raise
+        # Stock overwrites, which works on a file that is open on Windows, that lies in a
+        # read-only folder, or that is a mount point itself.
+        shutil.copy2(staged, target)
+
+
 def _inherit_metadata(path: str, old: os.stat_result) -> None:
     """Give a file the owner and mode of the one that it replaces, and a later time."""
     # Python trusts cached bytecode while the size and the whole second are unchanged.
-    later = max(os.path.getmtime(path), old.st_mtime + 1)
+    # And a time that is not that of its creation tells a running process that it had a forerunner.
+    later = max(os.path.getmtime(path), old.st_mtime) + 1
     os.utime(path, (later, later))
     os.chmod(path, old.st_mode & 0o777)
     # Root may sync for a minion that runs as another user, who must still be able to read it.

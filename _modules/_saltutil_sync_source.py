@@ -1,11 +1,19 @@
-"""The file server as one sync sees it: one client, one listing per environment, checked answers."""
+"""The file server as one sync sees it: one client, one listing per environment, checked answers.
+
+The ``roots`` backend caches each hash by the file's mtime. After ``cp -p``, ``rsync -t`` or a
+reproducible build it therefore goes on giving the old hash, and only reading the file tells. A
+note spares that read for as long as the file's inode, size and ctime stay as they were.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
-from collections.abc import Mapping
-from typing import NamedTuple
+import stat
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import salt.fileclient
 import salt.utils.url
@@ -13,7 +21,7 @@ from salt.exceptions import SaltException
 from salt.utils.stringutils import to_bytes, to_str
 
 from . import _saltutil_sync_install as files
-from ._saltutil_core_changes import SUFFIXES
+from ._saltutil_core_changes import SUFFIXES, Note, read_note, write_note
 from ._saltutil_core_expect import is_form
 from ._saltutil_core_protocol import Opts
 from ._saltutil_salt_master import SERVER_ERROR, confirms_absence, download_error, send_all
@@ -24,6 +32,9 @@ _ATTEMPTS = 3
 # costs hash requests for only a few others. Releases compare digests, so their form never changes.
 _PARTS = 16
 _PART_LENGTH = 8
+# The server gives times in whole seconds. A file this young may change again with the same ones.
+_YOUNG = 2
+_STAMP = (stat.ST_SIZE, stat.ST_INO, stat.ST_MTIME, stat.ST_CTIME)
 
 
 class SyncError(SaltException):  # type: ignore[misc]
@@ -37,6 +48,8 @@ class Version(NamedTuple):
     saltenv: str
     hash_type: str
     digest: str
+    size: int | None = None  # Only where the hash may be out of date.
+    stamp: str | None = None  # It changes whenever the file does. None if there is no such thing.
 
 
 class Copy(NamedTuple):
@@ -59,9 +72,23 @@ def sees_file_server(opts: Opts) -> bool:
     return not only_roots or any("__env__" in root or os.path.isdir(root) for root in roots)
 
 
+def can_store(path: str) -> bool:
+    """Tell whether this process's locale can encode a file's name."""
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
 class Source:
-    def __init__(self, opts: Opts) -> None:
+    """If it *trusts_hashes*, as stock's sync does, it misses a change that kept a file's time."""
+
+    def __init__(self, opts: Opts, trusts_hashes: bool = False) -> None:
         self._opts = opts
+        self._trusts_hashes = trusts_hashes
+        # By server and cached file, the stamp and the digest that it had when it was last read.
+        self._read: Note = {} if trusts_hashes else read_note(opts, "served")
         self._client: salt.fileclient.Client | None = None
         self._listings: dict[str, list[str]] = {}
         self._environments: list[str] | None = None
@@ -78,6 +105,8 @@ class Source:
         return self._client
 
     def close(self) -> None:
+        if self._read:
+            write_note(self._opts, "served", self._still_cached(self._read))
         if self._client is not None:
             self._client.destroy()
             self._client = None
@@ -135,13 +164,10 @@ class Source:
             paths = [path for path, version in found.items() if version is None]
             if not paths:
                 break
-            loads = [{"cmd": "_file_hash", "path": path, "saltenv": saltenv} for path in paths]
-            for path, answer in zip(paths, send_all(self.client, loads), strict=True):
-                if isinstance(answer, Mapping) and answer.get("hsum"):
-                    # A local gitfs gives the hash as bytes.
-                    digest = to_str(answer["hsum"])
-                    known[path] = Version(path, saltenv, answer["hash_type"], digest)
-                    found[path] = known[path]
+            for path, version in zip(paths, self._ask(saltenv, paths), strict=True):
+                if version is not None:
+                    known[path] = version
+                    found[path] = version
                 elif confirms_absence(self.client, path, saltenv):
                     del found[path]
                     self._listings[saltenv].remove(path)
@@ -164,6 +190,7 @@ class Source:
             # hash is wrong. A second read that is seen to reach the end tells which.
             if digest and (digest == version.digest or digest == self._served_digest(version)):
                 self._versions[version.saltenv][version.path] = version._replace(digest=digest)
+                self._note_read(version, digest)
                 return Copy(path, version.hash_type, digest)
         return None
 
@@ -175,12 +202,61 @@ class Source:
         hashes = {}
         hash_type = ""
         for path, version in self.versions(saltenv, self._modules(saltenv)).items():
-            copy = self.fetch(version) if version else None
-            if copy is None:
+            digest = self._checked_digest(version) if version else None
+            if version is None or digest is None:
                 raise SyncError(download_error(path, saltenv))
-            hashes[path] = copy.digest
-            hash_type = copy.hash_type
+            hashes[path] = digest
+            hash_type = version.hash_type
         return f"{hash_type}:{''.join(_parts(hashes))}"
+
+    def _checked_digest(self, version: Version) -> str | None:
+        if not can_store(version.path):
+            return self._served_digest(version)
+        copy = self.fetch(version)
+        return copy.digest if copy else None
+
+    def _ask(self, saltenv: str, paths: list[str]) -> list[Version | None]:
+        """Ask for the version of each path. None stands for a failure, or for no such file."""
+        command = "_file_hash" if self._trusts_hashes else "_file_hash_and_stat"
+        loads = [{"cmd": command, "path": path, "saltenv": saltenv} for path in paths]
+        # A local file is as cheap to read as a note, and on Windows it has no ctime.
+        settled = time.time() - _YOUNG if self._opts["file_client"] != "local" else 0
+        versions = []
+        for path, answer in zip(paths, send_all(self.client, loads), strict=True):
+            versions.append(_version(path, saltenv, answer, settled))
+        corrected = self._corrected([each for each in versions if each and each.size is not None])
+        return [corrected.get(path, each) for path, each in zip(paths, versions, strict=True)]
+
+    def _corrected(self, versions: list[Version]) -> dict[str, Version | None]:
+        """Give each version whose hash would keep a cached copy in use the file's real digest."""
+        corrected: dict[str, Version | None] = {}
+        unread = []
+        for version in versions:
+            held = self._cached_digest(version.saltenv, version.path, version.hash_type)
+            if held and self._read.get(self._note_key(version)) == [version.stamp, held]:
+                corrected[version.path] = version._replace(digest=held)
+            elif held == version.digest:  # Any other copy is downloaded again anyway.
+                unread.append(version)
+        for version, digest in zip(unread, self._served_digests(unread), strict=True):
+            corrected[version.path] = version._replace(digest=digest) if digest else None
+            if digest == version.digest:
+                self._note_read(version, digest)
+            elif digest:
+                # Salt's client downloads nothing while its copy fits the old hash.
+                with contextlib.suppress(FileNotFoundError):  # Another sync has seen it too.
+                    files.once_free(os.remove, self._cached(version.saltenv, version.path))
+        return corrected
+
+    def _note_read(self, version: Version, digest: str) -> None:
+        if version.stamp is not None:
+            self._read[self._note_key(version)] = [version.stamp, digest]
+
+    def _note_key(self, version: Version) -> str:
+        return f"{self._opts.get('master')}\n{self._cached(version.saltenv, version.path)}"
+
+    @staticmethod
+    def _still_cached(note: Note) -> Note:
+        return {key: note[key] for key in note if os.path.exists(key.partition("\n")[2])}
 
     def _vouched_versions(self, saltenv: str) -> dict[str, Version]:
         """Take the versions from the file cache, where they fit a part of the rollout's digest."""
@@ -189,7 +265,7 @@ class Source:
             return {}
         hashes = {}
         for path in self._modules(saltenv):
-            hashes[path] = files.digest(self._cached(saltenv, path), hash_type) or ""
+            hashes[path] = self._cached_digest(saltenv, path, hash_type) or ""
         held = _parts(hashes)
         versions = {}
         for path, digest in hashes.items():
@@ -206,19 +282,60 @@ class Source:
     def _cached(self, saltenv: str, path: str) -> str:
         return os.path.join(self._opts["cachedir"], "files", saltenv, path)
 
+    def _cached_digest(self, saltenv: str, path: str, hash_type: str) -> str | None:
+        return files.digest(self._cached(saltenv, path), hash_type) if can_store(path) else None
+
+    def _served_digests(self, versions: list[Version]) -> list[str | None]:
+        """Read files from the server. Most fit into one answer, so ask for those all at once."""
+        loads = [{**_read_request(version), "loc": 0} for version in versions]
+        digests: list[str | None] = []
+        for version, chunk in zip(versions, send_all(self.client, loads), strict=True):
+            data = _data(chunk)
+            if data is not None and len(data) == version.size:
+                digests.append(hashlib.new(version.hash_type, data).hexdigest())
+            else:
+                digests.append(self._served_digest(version))
+        return digests
+
     def _served_digest(self, version: Version) -> str | None:
-        load = {"cmd": "_serve_file", "path": version.path, "saltenv": version.saltenv}
         digest = hashlib.new(version.hash_type)
         size = 0
         while True:
-            chunk = self.client.channel.send({**load, "loc": size})
-            if not isinstance(chunk, Mapping) or not chunk.get("dest"):
+            data = _data(self.client.channel.send({**_read_request(version), "loc": size}))
+            if data is None:
                 return None
-            if not chunk["data"]:
+            if not data:
                 return digest.hexdigest()
-            data = to_bytes(chunk["data"], "utf-8")
             digest.update(data)
             size += len(data)
+
+
+def _version(path: str, saltenv: str, answer: object, settled: float) -> Version | None:
+    """Read the server's answer. A file that has last changed before *settled* gets a stamp."""
+    status = None
+    if isinstance(answer, (list, tuple)):
+        answer, status = answer
+    if not isinstance(answer, Mapping) or not answer.get("hsum"):
+        return None
+    # A local gitfs gives the hash as bytes.
+    version = Version(path, saltenv, answer["hash_type"], to_str(answer["hsum"]))
+    # gitfs gives only a mode. Its hashes go by the commit, and are never out of date.
+    if not isinstance(status, Sequence) or len(status) <= stat.ST_CTIME:
+        return version
+    stamp = " ".join(str(status[field]) for field in _STAMP)
+    is_settled = status[stat.ST_CTIME] < settled
+    return version._replace(size=status[stat.ST_SIZE], stamp=stamp if is_settled else None)
+
+
+def _read_request(version: Version) -> dict[str, Any]:
+    return {"cmd": "_serve_file", "path": version.path, "saltenv": version.saltenv}
+
+
+def _data(chunk: object) -> bytes | None:
+    """Return a piece of a file, which is empty at its end. None if the server has failed."""
+    if not isinstance(chunk, Mapping) or not chunk.get("dest"):
+        return None
+    return bytes(to_bytes(chunk["data"] or b"", "utf-8"))
 
 
 def _part_of(path: str) -> int:

@@ -1,6 +1,7 @@
 """A sync installs only by a plan that still holds, and holds no other sync up."""
 
 import contextlib
+import errno
 import os
 
 import pytest
@@ -143,3 +144,40 @@ def test_a_forked_child_does_not_keep_the_lock(folder):
         os.write(release, b".")
         os.waitpid(pid, 0)
         assert locked
+
+
+@pytest.fixture
+def mounted(folder, monkeypatch):
+    """Let no rename lead into the folder of the modules, or out of it."""
+
+    def replace(source, target, real=os.replace):
+        inside = [str(path).startswith(str(folder / "modules")) for path in (source, target)]
+        if inside[0] != inside[1]:
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        real(source, target)
+
+    monkeypatch.setattr(os, "replace", replace)
+
+
+def test_beyond_a_mount_point_files_are_written_removed_and_put_back(folder, plan, mounted):
+    workspace, writes = plan(added="added")
+    backup = workspace.stage("modules", folder / "modules/tool.py")
+    assert workspace.install(["modules"], writes, ["modules/tool.py"]) == {}
+    assert contents(folder) == {"added": "added"}
+    assert workspace.install(["modules"], {"modules/tool.py": backup}, [*writes]) == {}
+    assert os.listdir(folder / "modules") == ["tool.py"]
+
+
+def test_an_older_sync_changes_nothing_beyond_a_mount_point(folder, plan, mounted, monkeypatch):
+    older, writes = plan(tool="older")
+    newer, _ = plan()
+
+    def copy_and_freeze(source, target, real=install._copy_privately):
+        real(source, target)
+        newer.install(["modules"], {}, [])
+
+    monkeypatch.setattr(install, "_MAX_LOCK_WAIT", 0)
+    monkeypatch.setattr(install, "_copy_privately", copy_and_freeze)
+    with pytest.raises(Overtaken):
+        older.install(["modules"], writes, [])
+    assert [path.read_text() for path in folder.glob("modules/*")] == ["live"]
