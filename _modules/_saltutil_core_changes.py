@@ -9,12 +9,14 @@ import contextlib
 import hashlib
 import json
 import logging
+import marshal
 import os
 import uuid
 from collections.abc import Container, Iterator, Mapping
+from typing import Any
 
 from ._saltutil_core_protocol import Changes, Opts, Snapshot
-from ._saltutil_core_timebox import plain
+from ._saltutil_core_timebox import PLAIN_TYPES, plain
 
 log = logging.getLogger(__name__)
 
@@ -116,8 +118,22 @@ def _leaves(value: object, path: tuple[object, ...]) -> Iterator[tuple[tuple[obj
 
 def differs(kind: str, before: object, after: object) -> bool:
     """Tell whether a ``pillar`` or the ``grains`` have changed."""
-    changed = changed_keys(snapshot({kind: before}), snapshot({kind: after}))
+    old = _items(before)
+    new = _items(after)
+    for key in old.keys() & new.keys():
+        if _is_surely_same(old[key], new[key]):
+            del old[key], new[key]
+    changed = changed_keys(snapshot({kind: old}), snapshot({kind: new}))
     return bool(changed[kind])
+
+
+def _is_surely_same(one: Any, other: Any) -> bool:
+    """Compare built-in data in the same order, ten times as fast as a digest. False is no proof."""
+    try:
+        # Later versions of this format also tell which parts of a value are the same object.
+        return marshal.dumps(one, 2) == marshal.dumps(other, 2)
+    except ValueError:  # It holds something of another class, such as a date.
+        return False
 
 
 def fingerprint(pillar: object, key: bytes) -> str:
@@ -139,12 +155,16 @@ def _machine_grains(grains: object) -> dict[str, object]:
 
 def _canonical(value: object) -> str:
     """Spell a value out. Unlike ``==``, this tells 1 from True, and takes NaN for itself."""
-    if isinstance(value, Mapping):
-        return "{" + ",".join(sorted(map(_canonical, value.items()))) + "}"
-    if isinstance(value, (set, frozenset)):
-        return "[" + ",".join(sorted(map(_canonical, value))) + "]"
+    # In the order of how common they are: a large pillar has millions of values.
+    if type(value) in PLAIN_TYPES:
+        return ascii(value)
     if isinstance(value, (list, tuple)):
         return "[" + ",".join(map(_canonical, value)) + "]"
+    if isinstance(value, (dict, Mapping)):
+        pairs = [f"[{_canonical(key)},{_canonical(item)}]" for key, item in value.items()]
+        return "{" + ",".join(sorted(pairs)) + "}"
+    if isinstance(value, (set, frozenset)):
+        return "[" + ",".join(sorted(map(_canonical, value))) + "]"
     return ascii(plain(value))
 
 
@@ -167,7 +187,7 @@ def code_files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 # Notes: small files in the cache folder, in which one call tells a later one what it has seen. A
-# note holds names only, and may be lost at any time. It can spare a call work or a refusal, but it
+# note holds no values, and may be lost at any time. It can spare a call work or a refusal, but it
 # is never the reason for one.
 
 

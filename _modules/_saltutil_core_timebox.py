@@ -13,6 +13,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import datetime
+import gc
 import logging
 import math
 import os
@@ -47,7 +48,7 @@ T = TypeVar("T")
 # How long a wait goes on before it checks that the other side still lives. Answers end it at once.
 TICK = 0.5
 
-_PLAIN_TYPES = (type(None), bool, int, float, str, bytes, datetime.date, datetime.datetime)
+PLAIN_TYPES = {type(None), bool, int, float, str, bytes, datetime.date, datetime.datetime}
 # A fresh process gets the parent's surroundings, by which Salt tells a proxy from a minion.
 _FRESH_PROCESS = """
 import sys
@@ -172,9 +173,12 @@ def plain(value: object) -> Any:
     Users' data can be of any class, such as an Enum that only the reading process has.
     """
     kind = type(value)
-    if kind in _PLAIN_TYPES:
+    if kind in PLAIN_TYPES:
         return value
-    if isinstance(value, Mapping):
+    # A large pillar is nearly all of these two, and the checks for other classes are slow.
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    if isinstance(value, (dict, Mapping)):
         return {plain(key): plain(item) for key, item in list(value.items())}
     # Both processes have our own functions and records.
     if str(getattr(value, "__module__", "")).startswith(f"{__package__}."):
@@ -182,10 +186,8 @@ def plain(value: object) -> Any:
             return value
         if isinstance(value, tuple):
             return kind(*map(plain, value))
-    if isinstance(value, (list, tuple, set, frozenset)):
-        container: Any = next(
-            each for each in (list, tuple, set, frozenset) if each in kind.__mro__
-        )
+    if isinstance(value, (tuple, set, frozenset)):
+        container: Any = next(each for each in (tuple, set, frozenset) if each in kind.__mro__)
         return container(map(plain, value))
     if isinstance(value, str):
         return str.__str__(value)  # An Enum's own __str__ would give the member's name.
@@ -316,6 +318,8 @@ def _serve(task: _Task, from_parent: int, to_parent: int) -> NoReturn:
     try:
         _to_parent = os.fdopen(to_parent, "wb")
         _never_outlive(from_parent, task.seconds)
+        # Or each search for garbage would go through the parent's objects, and copy their memory.
+        gc.freeze()
         with with_com():
             _tell_parent("result", task.function(*task.arguments))
     except CommandExecutionError as exc:

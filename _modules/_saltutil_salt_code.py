@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import logging
 import os
+import pickle
 import traceback
 import uuid
 from collections.abc import Callable, Sequence
@@ -73,8 +74,8 @@ class Tree:
         proxy = None if self.lacks_proxy else self._proxy
         task = (self.folder, function, self.opts, proxy, *arguments)
         result: T = run_apart(self._deadline, _run_in, *task, waiting_for=waiting_for)
-        if not self.is_live:
-            # A grain may hold the path of a synced file, and this folder is about to vanish.
+        # A grain may hold the path of a synced file, and this folder is about to vanish.
+        if not self.is_live and _mentions(result, self.folder):
             result = _replaced(result, self.folder, self.opts["extension_modules"])
         return result
 
@@ -84,6 +85,11 @@ class Tree:
             return self.run(function, *arguments, waiting_for=waiting_for)
         renew_imports(self.opts)
         return self._deadline.run(lambda: function(self.opts, self._proxy, *arguments), waiting_for)
+
+
+def _mentions(value: object, text: str) -> bool:
+    """Search a child's result as a whole. A walk through a large pillar would take seconds."""
+    return text.encode(errors="surrogatepass") in pickle.dumps(value)
 
 
 def _replaced(value: Any, old: str, new: str) -> Any:

@@ -95,9 +95,11 @@ def _counted(name: str) -> Any:
 class WatchedData(dict[str, object]):
     """Pillar or grains that notice being read, which shows what depends on them."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, data: Mapping[str, object]) -> None:
+        # By its items: 3008's own view of a pillar makes a deep copy at the first lookup.
+        super().__init__(data.items())
         self.reads: list[str] = []
+        self._copied: dict[str, object] | None = None
 
     def was_read(self) -> bool:
         """Tell whether it was read since the last time that this was asked."""
@@ -106,9 +108,13 @@ class WatchedData(dict[str, object]):
         return read
 
     def __deepcopy__(self, memo: dict[int, object]) -> WatchedData:
-        # Loaders give each module a copy of its own. That is no read, but reading the copy is.
-        twin = WatchedData(copy.deepcopy(list(super().items()), memo))
-        twin.reads = self.reads
+        # Before 3008 each loader makes a copy, which takes seconds for a large pillar. The
+        # first one keeps users' code away from the real data, so the later ones can share it.
+        if self._copied is None:
+            self._copied = copy.deepcopy(dict(super().items()), memo)
+        twin = WatchedData(self._copied)
+        twin._copied = self._copied
+        twin.reads = self.reads  # Copying is no read, but reading the copy is.
         return twin
 
     __contains__ = _counted("__contains__")

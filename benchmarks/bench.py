@@ -50,6 +50,14 @@ def run():
     time.sleep(2)
     return {{"value": int(value)}}
 """
+WAITING = {}, {"wait": True, "timeout": 300}  # The arguments of stock's side, and of ours.
+HELPER = "".join(f"def f{n}(x):\n    y = x + {n}\n    return [y, str(y)]\n\n" for n in range(500))
+RECORDS = """#!py
+def run():
+    def user(n):
+        return {"uid": n, "shell": "/bin/bash", "home": f"/home/u{n}", "groups": ["staff", "dev"]}
+    return {"users": {f"u{n}": user(n) for n in range(%d)}}
+"""
 
 
 def row(work, stock, ours, target, note=""):
@@ -270,6 +278,79 @@ def large_files(sides, _):
         row(f"peak memory of the job, a {megabytes} MB zip", *cells, "<= stock + 10 MB")
 
 
+def many_helpers(sides, rounds):
+    """Push one small module to a minion whose daemon has imported 100 helpers of 2,000 lines."""
+    names = [f"big{number}" for number in range(100)]
+    files = {f"_utils/{name}.py": HELPER for name in names}
+    files["_grains/big.py"] = f"import {', '.join(names)}\ndef big(): return {{'big': True}}"
+    for side in sides:
+        for path, text in files.items():
+            side.master.write(path, text)
+        side.modules(50)
+        assert side.minion.call("grains.get", "big")
+
+    compare_waiting(sides, rounds // 2 or 1, "a push beside 100 helpers", "processor <= 3")
+    for side in sides:
+        for path in files:
+            side.master.path(path).unlink()
+        side.modules(50)
+
+
+def large_pillar(sides, rounds):
+    """Sync with a pillar of 135,000 small records, which is 10 MB on the wire."""
+    for side in sides:
+        side.master.write("app.sls", RECORDS % 135_000, tree="pillar")
+        side.minion.call("saltutil.refresh_pillar", wait=True, timeout=300)
+
+    compare_waiting(sides, rounds // 2 or 1, "a push, 10 MB pillar", "near 2 compiles")
+    compare_waiting(sides, rounds // 2 or 1, "no change, 10 MB pillar", "", push=False)
+    for side in sides:
+        side.master.pillar(value=0)
+        side.modules(50)
+
+
+def compare_waiting(sides, rounds, work, target, push=True):
+    """Set a waiting ``sync_all`` beside stock's plain one with its refresh, in processor time."""
+
+    def cost(side, arguments):
+        daemons = side.minion, side.master
+        before = [*map(processor_seconds, daemons), own_seconds(side.minion)]
+        side.minion.call("saltutil.sync_all", **arguments)
+        until_idle(daemons)
+        after = [*map(processor_seconds, daemons), own_seconds(side.minion)]
+        if SALT_LINE == 3007:
+            end_old_jobs(side.minion)
+        return [late - early for early, late in zip(before, after, strict=True)]
+
+    samples = [], []
+    for number in range(rounds):
+        for side, arguments, taken in zip(sides, WAITING, samples, strict=True):
+            until_idle([side.minion, side.master])
+            if push:
+                side.master.write("_modules/m0.py", MODULE.format(1000 + number))
+            taken.append(cost(side, arguments))
+    for index, part in enumerate(("minion", "master", "daemon alone")):
+        stock, ours = (statistics.median(each[index] for each in side) for side in samples)
+        note = f"ratio {ours / stock:.2f}; our first {samples[1][0][index]:.2f} s"
+        row(f"{work}: {part}", f"{stock:.2f} s", f"{ours:.2f} s", "" if index else target, note)
+
+
+def until_idle(daemons):
+    """Stock's refresh goes on after its job has returned, and nothing tells when it has ended."""
+
+    def is_idle():
+        before = sum(map(processor_seconds, daemons))
+        time.sleep(0.5)
+        return sum(map(processor_seconds, daemons)) - before < 0.05
+
+    until(is_idle, "the daemons to rest")
+
+
+def own_seconds(minion):
+    """Return the processor time of the daemon's own process, whose loop can do nothing else."""
+    return sum(minion.daemon().cpu_times()[:2])
+
+
 def highstate(sides, rounds):
     """Time a plain highstate on a tree with no custom module but ours, as most fleets have."""
     lab = sides[0].master.lab
@@ -337,7 +418,7 @@ def processor_seconds(daemon):
 
 def main():
     everything = (speed, highstate, pushes, states, burst, large_files, leaks, scale)
-    known = {part.__name__: part for part in everything}
+    known = {part.__name__: part for part in (*everything, many_helpers, large_pillar)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", action="append", choices=known)

@@ -1,6 +1,14 @@
+import datetime
+
 import pytest
 
-from _modules._saltutil_core_changes import changed_keys, only_fields, schedule_fields, snapshot
+from _modules._saltutil_core_changes import (
+    changed_keys,
+    differs,
+    only_fields,
+    schedule_fields,
+    snapshot,
+)
 
 
 def test_changed_keys_names_only_the_top_level():
@@ -26,6 +34,8 @@ def test_a_huge_change_still_fits_in_one_event():
         (1, 1.0, True),
         ("1", 1, True),
         (float("nan"), float("nan"), False),
+        ({1: 0}, {"1": 0}, True),
+        (datetime.date(2000, 1, 1), datetime.date(2000, 1, 2), True),
         ((1, 2), [1, 2], False),
         ({"a": 1, "b": 2}, {"b": 2, "a": 1}, False),
     ],
@@ -33,6 +43,7 @@ def test_a_huge_change_still_fits_in_one_event():
 def test_a_key_is_reported_when_its_value_really_changed(old, new, changed):
     before, after = (snapshot({"pillar": {"key": value}}) for value in (old, new))
     assert changed_keys(before, after)["pillar"] == ["key"] * changed
+    assert differs("pillar", {"key": [old]}, {"key": [new]}) is changed
 
 
 @pytest.mark.parametrize(

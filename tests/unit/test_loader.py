@@ -1,5 +1,6 @@
 """Finding the loaders that a job uses, and leaving Salt's parts as they were."""
 
+import copy
 import gc
 import weakref
 
@@ -7,7 +8,7 @@ import salt.config
 import salt.state
 from salt.loader.lazy import LazyLoader
 
-from _modules._saltutil_salt_loader import linked_loaders, unload
+from _modules._saltutil_salt_loader import WatchedData, linked_loaders, unload
 from _modules._saltutil_salt_stack import _sharing_pauses
 
 
@@ -39,3 +40,13 @@ def test_two_runs_that_end_out_of_order_leave_salt_unpatched():
         assert salt.state.State.call_high is not stock
         use.__exit__(None, None, None)
     assert salt.state.State.call_high is stock
+
+
+def test_all_loaders_share_one_copy_of_watched_data():
+    pillar = {"users": ["ann"]}
+    watched = WatchedData(pillar)
+    first, second = copy.deepcopy(watched), copy.deepcopy(watched)
+    third = copy.deepcopy(first)
+    assert not watched.was_read()
+    assert first["users"] is second["users"] is third["users"] is not pillar["users"]
+    assert watched.was_read()
