@@ -5,7 +5,8 @@ shows it. Without them, a module counts as old.
 
 1. We have seen the module before, and have marked it with the digest of its file.
 2. The file was last written before the import began.
-3. The file has had no other content since it was created, and nothing shows an earlier one.
+3. It was imported before we were, at a time that nobody knows. But the file has had no other
+   content since it was created, and nothing shows an earlier file of its name.
 """
 
 from __future__ import annotations
@@ -71,7 +72,9 @@ def is_current(name: str, members: Members) -> bool:
         return False
     if _MARK not in members:
         try:
-            is_shown = last_written(path) < import_began(name) or _is_first_of_its_name(members)
+            is_shown = last_written(path) < import_began(name)
+            if not is_shown and name not in _IMPORT_TIMES:
+                is_shown = _is_first_of_its_name(members)
         except FileNotFoundError:
             return False
         mark(members, digest if is_shown else None)
