@@ -32,7 +32,7 @@ class Process:
         importlib.invalidate_caches()
         module = importlib.import_module(name)
         if before_us:
-            del origin._IMPORT_TIMES[name]
+            origin._IMPORT_TIMES.clear()
         return module
 
     def renews(self, module):

@@ -8,8 +8,8 @@ import salt.config
 import salt.state
 from salt.loader.lazy import LazyLoader
 
+from _modules._saltutil_salt_apply import _as_inner_run
 from _modules._saltutil_salt_loader import WatchedData, linked_loaders, unload
-from _modules._saltutil_salt_stack import _sharing_pauses
 
 
 def test_a_weak_link_is_followed_while_its_loader_lives():
@@ -33,7 +33,7 @@ def test_an_unloaded_loader_has_forgotten_why_a_module_declined(tmp_path):
 
 def test_two_runs_that_end_out_of_order_leave_salt_unpatched():
     stock = salt.state.State.call_high
-    uses = [_sharing_pauses(None, jid) for jid in ("1", "2")]
+    uses = [_as_inner_run(None, jid, []) for jid in ("1", "2")]
     for use in uses:
         use.__enter__()
     for use in uses:
