@@ -15,6 +15,7 @@ import filecmp
 import glob
 import hashlib
 import importlib
+import importlib.util
 import inspect
 import logging
 import math
@@ -24,6 +25,7 @@ import platform
 import re
 import shutil
 import sys
+import time
 import types
 import uuid
 from typing import (
@@ -86,7 +88,7 @@ _HELPERS = {
     "core": "changes expect faults protocol timebox",
     "daemon": "connection hook queue",
     "job": "call link plan report update waiting",
-    "salt": "apply bus code contract grains host imports loader master minion stack top",
+    "salt": "apply bus code contract grains host imports loader master minion origin stack top",
     "sync": "candidate engine install master source",
 }
 # The state engine's reloads, a highstate's sync, and the one for sync_mods.
@@ -731,7 +733,7 @@ def _helper(name: str) -> types.ModuleType:
             package.__path__ = [folder]
             sys.path_importer_cache.pop(folder, None)
             sys.modules.setdefault(build, package)
-        return importlib.import_module(f"{build}._saltutil_{name}")
+        return _import_past_damage(f"{build}._saltutil_{name}", folder)
     except Exception as exc:
         raise _Misfit(
             f"saltutil-wait {__version__} in {folder} is incomplete, broken or does not fit this "
@@ -739,6 +741,30 @@ def _helper(name: str) -> types.ModuleType:
             "release on the master, take them out of extmod_blacklist, and run "
             "'saltutil.sync_modules wait=False'."
         ) from exc
+
+
+def _import_past_damage(name: str, folder: str) -> types.ModuleType:
+    """Import a helper, even if a power loss has cut the bytecode of any of them short."""
+    try:
+        return importlib.import_module(name)
+    except (EOFError, ValueError) as exc:  # As Python's marshal module raises them.
+        _log.warning("Removing the bytecode of saltutil-wait, which may be damaged: %s", exc)
+    for path in pathlib.Path(folder).glob("__pycache__/_saltutil_*.pyc"):
+        with contextlib.suppress(FileNotFoundError):  # Another job is doing the same.
+            path.unlink()
+    return importlib.import_module(name)
+
+
+def _flush_own_bytecode() -> None:
+    """Get this file's new bytecode onto the disk. If that is cut, no sync is left to remove it."""
+    try:
+        path = importlib.util.cache_from_source(__file__)
+        # The system writes anything older by itself, and each flush makes this job wait.
+        if time.time() - os.path.getmtime(path) < 1:
+            with open(path, "rb+") as file:
+                os.fsync(file.fileno())
+    except OSError as exc:
+        _log.debug("Not flushing the bytecode of %s: %s", __file__, exc)
 
 
 def _fitting_helper(name: str, opts: Opts) -> types.ModuleType:
@@ -813,6 +839,7 @@ def _hook_the_daemon() -> None:
         _log.exception("Could not install the saltutil-wait hook")
 
 
+_flush_own_bytecode()
 _publish()
 if sys.version_info >= _OLDEST_PYTHON:
     _hook_the_daemon()

@@ -1,5 +1,9 @@
 """With damaged files or an unfamiliar Salt, stock behaviour remains and waiting fails."""
 
+import os
+import pathlib
+import py_compile
+
 import pytest
 import salt.fileclient
 import salt.minion
@@ -36,6 +40,23 @@ def check(functions, advice):
 def test_a_missing_sibling(functions, code, name):
     (code / name).unlink()
     check(functions, "sync_modules wait=False")
+
+
+@pytest.mark.one_line(3007)
+def test_a_sibling_with_damaged_bytecode(functions, code):
+    cached = pathlib.Path(py_compile.compile(code / "_saltutil_sync_source.py"))
+    cached.write_bytes(cached.read_bytes()[:30])
+    assert functions["saltutil.sync_modules"]("base", wait=True, refresh=False) == ["modules.fix"]
+
+
+@pytest.mark.one_line(3007)
+def test_new_bytecode_of_saltutil_py_is_flushed(load, code, monkeypatch):
+    flushed = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.append(os.fstat(descriptor).st_ino))
+    cached = pathlib.Path(py_compile.compile(code / "saltutil.py"))
+    monkeypatch.setattr("time.time", lambda: cached.stat().st_mtime)
+    assert "saltutil.pending" in load(module_dirs=[str(code.parent)])
+    assert cached.stat().st_ino in flushed
 
 
 def test_a_salt_without_the_hooked_methods(functions, monkeypatch):

@@ -258,6 +258,8 @@ def test_the_runners_own_files_are_not_renewed_like_a_users_helpers(site):
         sys.path.append(str(site.extmods / "utils"))
         ours = runner["_sibling"]("replies")
         theirs = importlib.import_module("helper")
+        write(site.extmods / "utils/helper.py", "NEW = 1")
+        write(site.extmods / "runners/_rollout_replies.py", "NEW = 1")
         renew_imports(site.opts)
         assert sys.modules[theirs.__name__] is not theirs
         assert sys.modules[ours.__name__] is ours
