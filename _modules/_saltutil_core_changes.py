@@ -12,7 +12,7 @@ import logging
 import marshal
 import os
 import uuid
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ._saltutil_core_protocol import Changes, Opts, Snapshot
@@ -29,7 +29,8 @@ PROCESS_GRAINS = ("pid", "pythonpath")
 # The daemon is the reader of its own events, so one that overfills the socket would block it.
 _MAX_KEYS = 500
 _MAX_KEY_LENGTH = 100
-_SCHEDULE_FIELD = "schedule\0"
+# What Salt's scheduler notes in a job as it runs, besides the fields that start with "_".
+_SCHEDULERS_OWN = ("func", "run", "run_explicit")
 
 Note = dict[str, list[str]]
 
@@ -46,15 +47,10 @@ def snapshot(opts: Mapping[str, object], key: bytes = b"") -> Snapshot:
     echo = _items(pillar.get("master"))
     if "grains" in echo:
         pillar["master"] = {**echo, "grains": _machine_grains(echo["grains"])}
-    # The daemon adds fields of its own to scheduled jobs, so these are compared field by field.
     jobs = _items(pillar.pop("schedule", None))
     if jobs:
-        pillar["schedule"] = sorted(jobs)
-    for name, job in jobs.items():
-        fields = _items(job) or {"": job}
-        for field, value in fields.items():
-            if not field.startswith("_"):
-                pillar[_SCHEDULE_FIELD + digest((name, field))] = value
+        settings = {**jobs, **_items(opts.get("schedule"))}
+        pillar["schedule"] = {name: as_written(name, job, settings) for name, job in jobs.items()}
     grains = _machine_grains(opts.get("grains"))
     return {
         "pillar": {name: digest(value) for name, value in pillar.items()},
@@ -62,19 +58,22 @@ def snapshot(opts: Mapping[str, object], key: bytes = b"") -> Snapshot:
     }
 
 
-def schedule_fields(pillar: Mapping[str, object]) -> set[str]:
-    """Name the fields of a pillar's scheduled jobs, as a snapshot does."""
-    return set(snapshot({"pillar": {"schedule": pillar.get("schedule")}})["pillar"])
+def as_written(name: str, job: object, settings: Mapping[str, object]) -> object:
+    """Leave out of a scheduled job what the scheduler adds to it, inside the daemon's own pillar.
 
-
-def only_fields(live: Snapshot, sent: Container[str]) -> Snapshot:
-    """Leave out the fields that were not *sent*. The scheduler adds those at any moment."""
-    pillar = {
-        key: digest
-        for key, digest in live["pillar"].items()
-        if key in sent or not key.startswith(_SCHEDULE_FIELD)
+    Some of that comes from the *settings* for the whole schedule.
+    """
+    if not isinstance(job, Mapping):
+        return job
+    defaults = {"name": name, "jid_include": True, "maxrunning": 1}
+    defaults.update({field: settings.get(field) for field in ("splay", "skip_during_range")})
+    return {
+        field: value
+        for field, value in _items(job).items()
+        if not field.startswith("_")
+        and field not in _SCHEDULERS_OWN
+        and (field, value) not in defaults.items()
     }
-    return {**live, "pillar": pillar}
 
 
 def changed_keys(before: Snapshot, after: Snapshot) -> Changes:
@@ -82,10 +81,10 @@ def changed_keys(before: Snapshot, after: Snapshot) -> Changes:
     changed = {}
     for kind, new in after.items():
         old = before[kind]
-        # Salt takes no notice of a field that was merely removed from a scheduled job.
-        compared = {*new, *(key for key in old if not key.startswith(_SCHEDULE_FIELD))}
-        keys = {key.partition("\0")[0] for key in compared if old.get(key) != new.get(key)}
-        changed[kind] = sorted(key[:_MAX_KEY_LENGTH] for key in keys)[:_MAX_KEYS]
+        removed = sorted(old.keys() - new.keys())
+        others = sorted(key for key in new if old.get(key) != new[key])
+        # If the list has to be cut, a loss matters more than a change.
+        changed[kind] = sorted(key[:_MAX_KEY_LENGTH] for key in [*removed, *others][:_MAX_KEYS])
     return changed
 
 

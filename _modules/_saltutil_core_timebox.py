@@ -139,18 +139,18 @@ def with_com() -> Iterator[None]:
 
 
 def run_apart(
-    deadline: Deadline, function: Callable[..., T], *arguments: object, waiting_for: str
+    deadline: Deadline, function: Callable[..., T], *arguments: object, activities: list[str]
 ) -> T:
     """Call *function*, which is at the top level of a helper, in a child process.
 
-    Its result arrives as ``plain`` data, and so do its *arguments* unless ``can_fork``.
+    Its result arrives as ``plain`` data, and so do its *arguments* unless ``can_fork``. The last of
+    *activities* says what it does first. All that it announces is added, even if it never returns.
     """
     task = _Task(function, arguments, deadline.left)
     start_child = _forked if can_fork() else _spawned
-    activities = [waiting_for]
     try:
         with start_child(task) as pipe:
-            result: T = deadline.run(lambda: _listen(pipe, activities), waiting_for)
+            result: T = deadline.run(lambda: _listen(pipe, activities), activities[-1])
     except Timeout:
         raise deadline.expired(activities[-1]) from None
     return result

@@ -24,7 +24,7 @@ from salt.minion import Minion
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_contract as contract
 from . import _saltutil_salt_minion as private
-from ._saltutil_core_changes import differs, schedule_fields
+from ._saltutil_core_changes import differs
 from ._saltutil_core_faults import Failure, Fault, pillar_fault
 from ._saltutil_core_protocol import Grains, Outcome, Pillar
 from ._saltutil_daemon_queue import Policy, Queue, Run, Waiter
@@ -86,7 +86,6 @@ class Connection:
         )
         self.minion = minion
         self.stock = stock
-        self.sent_fields: set[str] = set()  # Of the scheduled jobs in the last stored pillar.
         self._ended = ended
         self._unknown_arguments: dict[str, object] = {}
         self._orders = itertools.count(1)
@@ -365,7 +364,6 @@ class _PillarRefresh:
         is_newer = differs("grains", compiled_from, self._read.grains)
         if self._is_staged or is_newer:
             connection.go_live(self._read, force_refresh=self._policy.force_refresh)
-        connection.sent_fields = schedule_fields(pillar)
         self._stored = pillar
 
     def _judge_pillar(self, pillar: Pillar) -> None:

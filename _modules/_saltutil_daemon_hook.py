@@ -22,7 +22,7 @@ from salt.minion import Minion, MinionManager
 
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_minion as private
-from ._saltutil_core_changes import changed_keys, dropped_keys, fingerprint, only_fields, snapshot
+from ._saltutil_core_changes import changed_keys, dropped_keys, fingerprint, snapshot
 from ._saltutil_core_protocol import Done, EventData, Hello, Master, Opts, Outcome, Request
 from ._saltutil_daemon_connection import RESEND_GRAINS, Connection, Superseded
 from ._saltutil_daemon_queue import Policy
@@ -304,7 +304,7 @@ class Hook:
                 self._reload_the_others(minion, call, policy)
             done["unmet"] = unmet_matches(minion.opts, request.get("expect", []))
             if before is not None:
-                after = only_fields(snapshot(minion.opts), connection.sent_fields)
+                after = snapshot(minion.opts)
                 changed = changed_keys(before, after)
                 done["changed"] = changed
                 done["dropped"] = dropped_keys(changed, after)

@@ -121,7 +121,7 @@ class Link:
             hello = self.probe(snapshot=True)
         except TimeoutError:
             raise self._deadline.expired("the minion daemon, which does not answer") from None
-        if hello is None:
+        if hello is None or not _is_up_to_date(hello):  # Another build may digest in another way.
             return None
         named = [each for each in hello["masters"] if each["name"] == master]
         connection = (named or hello["masters"])[0]

@@ -9,11 +9,12 @@ from __future__ import annotations
 import collections
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 import salt.utils.extmods
 
+from . import _saltutil_core_expect as expect
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_contract as contract
 from ._saltutil_core_faults import Fault
@@ -23,8 +24,9 @@ from ._saltutil_salt_loader import Overlay, copy_opts
 from ._saltutil_salt_stack import TOP_ENVS_KEY, Caller
 from ._saltutil_salt_top import BROKEN_PILLAR, Top, is_rereading, read_top, recheck_top_file
 from ._saltutil_sync_engine import StockSync, Sync, is_own
-from ._saltutil_sync_install import live_files
+from ._saltutil_sync_install import form_of, live_files
 from ._saltutil_sync_source import sees_file_server
+from ._saltutil_sync_wanted import wanted_paths
 
 if TYPE_CHECKING:
     from .saltutil import Invocation
@@ -36,7 +38,7 @@ class CallPlan:
     """What one run of the stock function wants done.
 
     *environments*, if given, stand in for those of the top file. With a *deadline*, the sync
-    waits that long for others.
+    waits that long for others. It asks for the *wanted* paths even if they are not listed.
     """
 
     def __init__(
@@ -45,6 +47,7 @@ class CallPlan:
         caller: Caller,
         deadline: Deadline | None = None,
         environments: list[str] | None = None,
+        wanted: Collection[str] = (),
     ) -> None:
         self.result: object = None  # The stock function's.
         self.events: dict[str, EventData] = {}
@@ -62,6 +65,8 @@ class CallPlan:
         # A waiting call finds syntax errors, among all others, when it loads the modules.
         check_syntax = settings.notify and not settings.wait
         self.sync = kind(invocation.opts, deadline, check_syntax)
+        self.sync.wanted = wanted
+        self.unlisted: list[str] = []  # More that is wanted, and served. The plan lacks it.
         self._held: list[str] = []  # The synced files, as they were before the plan.
 
     def open(self) -> None:
@@ -84,6 +89,8 @@ class CallPlan:
             self.result = invocation.stock(**self._surroundings())
             # Stock's sync hides its errors, so what is served is no evidence of what it installed.
             is_whole = not self.sync.errors and not self.is_stocks
+            if invocation.syncs and invocation.settings.wait and is_whole:
+                self.unlisted = self._find_unlisted()
             if invocation.settings.served is not None and is_whole:
                 self.digests = {env: self.sync.source.digest(env) for env in self.sync.saltenvs}
         if self._caller.choice and self.sync.removals:  # A highstate has chosen the environments.
@@ -150,6 +157,16 @@ class CallPlan:
             # Even if this sync changed nothing: an earlier one may have, without waiting.
             new_code=name == "refresh_modules" or bool(forms),
         )
+
+    def _find_unlisted(self) -> list[str]:
+        sync = self.sync
+        expected = expect.synced_names(self._invocation.settings.expect)
+        used = self._caller.modules_to_come()
+        paths = wanted_paths(self._invocation.opts, sync.served, expected, used, sync.writes)
+        new = [
+            path for path in paths if path not in sync.wanted and form_of(path[1:]) in sync.forms
+        ]
+        return [path for env in sync.saltenvs for path in sync.source.serves_by_name(env, new)]
 
     def _surroundings(self) -> dict[str, object]:
         """Return the globals that are replaced for the stock function."""

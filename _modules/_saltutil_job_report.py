@@ -34,6 +34,7 @@ class Report:
     def __init__(self, settings: Settings, job: Job) -> None:
         self.answers: list[Done] = []  # Those of the latest refresh.
         self.has_installed = False
+        self.needs_restart: list[str] = []
         self._settings = settings
         self._job = job
         self._result: object = None
@@ -67,6 +68,7 @@ class Report:
         """Name what the call would change in a daemon whose snapshot, by *key*, is *held*."""
         assert verdict.data is not None  # A dry run always fetches it.
         future: dict[str, object] = {"grains": verdict.data.grains}
+        future["schedule"] = tree.opts.get("schedule")  # Pillar's jobs take defaults from it.
         if verdict.data.pillars:
             future["pillar"] = verdict.data.pillars[-1]
         predicted = snapshot(future, key)
@@ -87,7 +89,7 @@ class Report:
             prediction["unmet"] = list(verdict.unmet)
         if verdict.newly_not_loaded or verdict.broken:
             prediction.update(self._loading())
-        self._result = {**prediction, **self._for_a_rollout()}
+        self._result = {**prediction, **self._restart(), **self._for_a_rollout()}
 
     def result(self) -> object:
         if self._settings.dry_run:
@@ -114,7 +116,7 @@ class Report:
         }
         if warning:
             details["warning"] = warning
-        return {**details, **self._loading(), **self._for_a_rollout()}
+        return {**details, **self._loading(), **self._restart(), **self._for_a_rollout()}
 
     def _rendered_before(self) -> str | None:
         """Say so if the Jinja of the calling run has had other data than are live now."""
@@ -139,6 +141,11 @@ class Report:
         if new := sorted(self._newly_not_loaded.intersection(self._not_loaded)):
             loading["newly_not_loaded"] = new
         return loading
+
+    def _restart(self) -> dict[str, object]:
+        # One that does not load is not in use, and no restart would change that.
+        names = [name for name in self.needs_restart if name not in self._not_loaded]
+        return {"needs_restart": names} if names else {}
 
     def _for_a_rollout(self) -> dict[str, object]:
         """Show which code was synced, and which keys are gone. Only a rollout asks."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from salt.exceptions import CommandExecutionError
 from salt.loader.lazy import LazyLoader
@@ -22,6 +22,7 @@ from ._saltutil_job_link import Link, open_link
 from ._saltutil_salt_code import Tree
 from ._saltutil_salt_grains import Reading, Settling, read_grains
 from ._saltutil_salt_imports import renew_imports, restart_needed
+from ._saltutil_salt_loader import connection_module
 from ._saltutil_salt_master import (
     Compiled,
     as_secret,
@@ -93,6 +94,10 @@ class Job:
 
     def tree(self, folder: str | None = None) -> Tree:
         return Tree(self._opts, self._proxy, self.deadline, folder)
+
+    @property
+    def proxy_module(self) -> dict[str, Any] | None:
+        return connection_module(self._proxy, self._opts) if self._proxy is not None else None
 
     def read_grains(self, force: bool) -> Settling:
         """Read the grains with the live code. Raise if no pillar could make them whole."""

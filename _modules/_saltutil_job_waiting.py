@@ -37,6 +37,7 @@ from ._saltutil_salt_master import Compiled, source_name
 from ._saltutil_salt_stack import View
 from ._saltutil_sync_candidate import Candidate, Question, Verdict
 from ._saltutil_sync_install import Overtaken
+from ._saltutil_sync_restart import needing_restart
 
 if TYPE_CHECKING:
     from .saltutil import Invocation
@@ -51,6 +52,10 @@ _PARALLEL = (
 
 class _Moved(Exception):
     """By the new grains or pillar, the top file chooses other environments than the plan has."""
+
+
+class _Unlisted(Exception):
+    """The master serves files that this call wants, and that its cached file list lacks."""
 
 
 class Moves:
@@ -132,6 +137,7 @@ def question_for(call: Invocation, job: Job, attempt: Attempt, moves: Moves) -> 
         compiled=moves.data,
         environments=plan.top.environments if plan.top else None,
         doubts_top=doubts_top,
+        returns_pillar=settings.dry_run or job.continues,
         top_reads_grains="grains" in top_depends_on,
     )
 
@@ -157,6 +163,7 @@ class WaitingCall(contextlib.ExitStack):
         self._keeps = self._settings.keep is not False
         self._matches = expect.matches(self._settings.expect)
         self._moves = Moves()
+        self._wanted: list[str] = []
         self._report = Report(self._settings, job)
         self._link: Link | None = None
         self._is_refreshing = False  # The latest attempt has got past its conditions.
@@ -243,10 +250,16 @@ class WaitingCall(contextlib.ExitStack):
     def _steps_until_a_plan_holds(self, repeat: bool) -> list[str]:
         self._moves.begin_again()
         while True:
-            plan = CallPlan(self._invocation, self._job.caller, self._deadline, self._moves.latest)
+            caller = self._job.caller
+            plan = CallPlan(
+                self._invocation, caller, self._deadline, self._moves.latest, self._wanted
+            )
             try:
                 with contextlib.closing(plan):
                     return self._steps(self._plan(plan, repeat))
+            except _Unlisted:
+                log.debug("The master also serves %s. Planning again", plan.unlisted)
+                self._wanted = [*self._wanted, *plan.unlisted]
             except _Moved:
                 log.debug("The top file now chooses %s. Planning again", self._moves.latest)
             except Overtaken:
@@ -259,7 +272,11 @@ class WaitingCall(contextlib.ExitStack):
         faults = [*plan.faults, *verdict.faults]
         if faults and (self._keeps or self._settings.dry_run):
             raise self._refusal(plan, faults)
+        self._report.needs_restart = self._needing_restart(attempt)
+        never_live = [name for name in self._report.needs_restart if name in self._settings.expect]
         if self._settings.dry_run:
+            unmet = [f"{name} (the minion needs a restart)" for name in never_live]
+            verdict = verdict._replace(unmet=[*verdict.unmet, *unmet])
             tree = attempt.candidate.tree
             self._report.add_prediction(plan, verdict, tree, *self._held_by_daemon())
             return []
@@ -282,6 +299,9 @@ class WaitingCall(contextlib.ExitStack):
         except CommandExecutionError as exc:
             return self._after_failed_refresh(plan, verdict, faults, exc, installed_at)
         self._report.add_install(plan, verdict)
+        # Only after the install, or the restart would bring the old code back.
+        for name in never_live:
+            faults.append(Fault(f"Salt loads {name} only as it starts: the minion needs a restart"))
         if faults:
             raise Failure(faults)
         return self._check(verdict)
@@ -298,6 +318,8 @@ class WaitingCall(contextlib.ExitStack):
             self._deadline.run(plan.make, source)
         else:
             plan.make()
+        if plan.unlisted:
+            raise _Unlisted
         request = plan.request()
         # A pillar from the master's cache is neither current, nor compiled from the new grains.
         # Only refresh_pillar goes past that cache by default, so only there is False a choice.
@@ -356,6 +378,18 @@ class WaitingCall(contextlib.ExitStack):
         if live.environments in (None, question.environments):
             return refused
         return live
+
+    def _needing_restart(self, attempt: Attempt) -> list[str]:
+        settings = self._settings
+        is_reported = self._invocation.syncs and (settings.details or settings.dry_run)
+        if not is_reported and not expect.synced_names(settings.expect):
+            return []
+        if not self._job.caller.in_daemon and self._daemon is None:
+            return []
+        sync = attempt.plan.sync
+        changed = [*sync.writes, *sync.removals]
+        folder = attempt.candidate.tree.folder
+        return needing_restart(self._opts, folder, changed, self._job.proxy_module)
 
     def _refusal(self, plan: CallPlan, faults: Sequence[Fault]) -> Failure:
         """Give the cause, and then the ways out that apply."""

@@ -63,6 +63,7 @@ class Tree:
         self.is_live = self.folder == opts["extension_modules"]
         # A proxy's connection goes along into a fork, but not into a fresh process.
         self.lacks_proxy = proxy is not None and not can_fork()
+        self.activities: list[str] = []  # All that its child processes have announced.
         self._proxy = proxy
         self._deadline = deadline
 
@@ -73,7 +74,8 @@ class Tree:
         """Call *function* in a child process that has this code and no other."""
         proxy = None if self.lacks_proxy else self._proxy
         task = (self.folder, function, self.opts, proxy, *arguments)
-        result: T = run_apart(self._deadline, _run_in, *task, waiting_for=waiting_for)
+        self.activities.append(waiting_for)
+        result: T = run_apart(self._deadline, _run_in, *task, activities=self.activities)
         # A grain may hold the path of a synced file, and this folder is about to vanish.
         if not self.is_live and _mentions(result, self.folder):
             result = _replaced(result, self.folder, self.opts["extension_modules"])

@@ -82,7 +82,7 @@ CORE = Capability(
         "salt.minion:Minion.beacons_refresh": "beacons",
         # A call finds the job that it is part of on the stack.
         "salt.minion:Minion._thread_return": "opts",
-        "salt.minion:Minion._thread_multi_return": "opts",
+        "salt.minion:Minion._thread_multi_return": "opts data",
         "salt.utils.schedule:Schedule.handle_func": "",
         "salt.loader.lazy:LazyLoader._run_as": "self _func_or_method kwargs",
         "salt.state:State.module_refresh": "saltutil.refresh_modules",
@@ -126,7 +126,8 @@ JOB = Capability(
     "a waiting call fails if its job goes on, as a state run does",
     {
         "salt.state:State.__init__": "opts _pillar_override _init_kwargs initial_pillar",
-        "salt.state:State.call": "self low inject_globals cdata warnings",
+        "salt.state:State.call": "self low chunks= running= inject_globals cdata warnings",
+        "salt.state:_gen_tag": "",
         "salt.state:State._call_parallel_target": "instance",
         "salt.state:State.load_modules": "data= functions states",
         "salt.utils.templates:render_jinja_tmpl": "decoded_context",

@@ -141,7 +141,7 @@ def _outdated(folder: str) -> set[str]:
         imported = max(origin.import_began(name), written.get(path, 0) + _ONE_INSTALL)
         newer = {_unit_of(folder, each) for each in unused if written[each] > imported}
         has_changed = not origin.is_current(name, helpers[name]) or unit in newer
-        if has_changed or _imports_any(_location(helpers[name]), _names_in_utils(newer)):
+        if has_changed or imports_any(_location(helpers[name]), _names_in_utils(newer)):
             outdated.add(unit)
     return outdated
 
@@ -159,7 +159,7 @@ def _with_importers(folder: str, changed: Collection[str]) -> set[str]:
             if unit in found and not _is_loaders(name):
                 names.add(name.partition(".")[0])
         others = [name for name in helpers if units[name] not in stale]
-        found = {units[name] for name in others if _imports_any(helpers[name], names)}
+        found = {units[name] for name in others if imports_any(helpers[name], names)}
     return stale
 
 
@@ -168,7 +168,7 @@ def _names_in_utils(units: Collection[str]) -> set[str]:
     return {unit.removeprefix("utils/") for unit in units if unit.startswith("utils/")}
 
 
-def _imports_any(path: str, names: Collection[str], if_unclear: bool = True) -> bool:
+def imports_any(path: str, names: Collection[str], if_unclear: bool = True) -> bool:
     """Tell whether a file imports one of these top-level names."""
     if not names or os.path.isdir(path) or path.endswith(".so"):
         return False
@@ -205,7 +205,7 @@ def _imported_by(source: str) -> set[str]:
 def _is_in_use(folder: str, unit: str) -> bool:
     others = (path for path, _ in code_files(folder) if _unit_of(folder, path) != unit)
     name = unit.partition("/")[2]
-    return any(_imports_any(path, [name], if_unclear=False) for path in others)
+    return any(imports_any(path, [name], if_unclear=False) for path in others)
 
 
 def _import_again(folder: str, stale: Collection[str]) -> dict[str, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import importlib.util
+import inspect
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -150,6 +151,12 @@ def _behind_weak_proxy(value: Any) -> object:
         return value.__repr__.__self__
     except ReferenceError:
         return None
+
+
+def connection_module(proxy: LazyLoader, opts: Opts) -> dict[str, Any] | None:
+    """Return the globals of the module through which a proxy minion talks to its device."""
+    function = proxy._dict.get(f"{opts['proxy']['proxytype']}.init")
+    return getattr(inspect.unwrap(function), "__globals__", None) if function else None
 
 
 def rebind(loader: LazyLoader, data: Mapping[str, object]) -> None:

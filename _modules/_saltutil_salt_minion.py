@@ -24,6 +24,7 @@ from salt.minion import Minion, MinionManager
 
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_contract as contract
+from ._saltutil_core_changes import as_written
 from ._saltutil_core_faults import describe
 from ._saltutil_core_protocol import EventData, Grains, Opts, Outcome, Pillar
 from ._saltutil_salt_loader import (
@@ -40,6 +41,13 @@ log = logging.getLogger(__name__)
 
 # 3006 runs on its own copy of tornado, although the real one may be installed beside it.
 gen = sys.modules.get("salt.ext.tornado.gen") or sys.modules["tornado.gen"]
+
+_SCHEDULE_SETTINGS = {
+    "enabled": True,
+    "skip_during_range": None,
+    "skip_function": None,
+    "splay": None,
+}
 
 Methods = dict[str, Callable[..., Any]]
 
@@ -119,11 +127,10 @@ async def run_pillar_refresh(
     """
 
     # Salt calls this method only after a good fetch, and stores the pillar right after it.
-    def pillar_schedule_refresh(current: object, *args: object, **kwargs: object) -> object:
+    def pillar_schedule_refresh(current: object, new: object) -> object:
         before_storing(sys._getframe(1).f_locals["new_pillar"])
-        if vars(overlay).pop("opts", None) is not None:
-            current = minion.opts["pillar"].get("schedule", {})
-        return stock["pillar_schedule_refresh"](minion, current, *args, **kwargs)
+        vars(overlay).pop("opts", None)
+        return stock["pillar_schedule_refresh"](minion, _jobs_to_carry_on(minion, new), new)
 
     overlay = Overlay(minion, **replaced, pillar_schedule_refresh=pillar_schedule_refresh)
     if not hasattr(minion, "tok"):
@@ -145,6 +152,34 @@ async def run_pillar_refresh(
             shrink_opts(staged)
         if merges:
             minion.opts["ssh_merge_pillar"] = merges
+
+
+def _jobs_to_carry_on(minion: Minion, new: Any) -> dict[str, object]:
+    """Choose, among the pillar's scheduled jobs, those that may keep their timers.
+
+    Salt replaces a job that has a new or a changed field, but not one that has only lost a field.
+    """
+    current = minion.opts["pillar"].get("schedule", {})
+    settings = {**new, **minion.opts.get("schedule", {})}
+    # The scheduler also remembers a setting for the whole schedule after that is gone.
+    for name, default in _SCHEDULE_SETTINGS.items():
+        if name in current and name not in settings:
+            setattr(minion.schedule, name, default)
+    return {
+        name: job
+        for name, job in current.items()
+        if isinstance(job, Mapping)
+        and not _has_lost_a_field(as_written(name, job, settings), new.get(name))
+    }
+
+
+def _has_lost_a_field(old: object, new: object) -> bool:
+    if not isinstance(old, Mapping):
+        return False
+    if not isinstance(new, Mapping):
+        return True
+    fields = [field for field in old if not str(field).startswith("_")]
+    return any(field not in new or _has_lost_a_field(old[field], new[field]) for field in fields)
 
 
 async def compile_only(minion: Minion, retargets: bool) -> bool:

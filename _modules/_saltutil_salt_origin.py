@@ -11,6 +11,8 @@ shows it. Without them, a module counts as old.
 
 from __future__ import annotations
 
+import ast
+import collections
 import ctypes
 import hashlib
 import importlib.machinery
@@ -79,6 +81,27 @@ def is_current(name: str, members: Members) -> bool:
             return False
         mark(members, digest if is_shown else None)
     return bool(members[_MARK] == digest)
+
+
+def matches_its_file(members: Members) -> bool:
+    """Tell whether a module has the functions and the plain constants of the file on disk."""
+    loader = members.get("__loader__")
+    if not isinstance(loader, importlib.machinery.SourceFileLoader):
+        return True
+    if not os.path.exists(loader.path) or not _has_same_functions(members, loader):
+        return False
+    tree = ast.parse(pathlib.Path(loader.path).read_bytes())
+    assignments = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    assigned = collections.Counter(
+        node.id for node in assignments if isinstance(node.ctx, ast.Store)
+    )
+    for node in tree.body:
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant):
+            name = ast.unparse(node.targets[0])
+            # One that is assigned twice may have changed as the module ran.
+            if assigned[name] == 1 and members.get(name) != node.value.value:
+                return False
+    return True
 
 
 def mark(members: Members, digest: str | None) -> None:

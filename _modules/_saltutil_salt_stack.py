@@ -6,9 +6,11 @@ Salt hands a function no reference to the job that called it, so the job is read
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import salt.state
 from salt.loader.lazy import LazyLoader
 from salt.state import BaseHighState, State
 
@@ -19,6 +21,7 @@ from ._saltutil_salt_loader import linked_loaders, rebind, unload
 # Where stock saltutil remembers, for the rest of a job, which environments the top file chose.
 TOP_ENVS_KEY = "saltutil._top_file_envs"
 
+_FUNCTION = re.compile(r"(?:__slot__:salt:)?([A-Za-z]\w*)\.\w+")
 _MINIONS = ("salt.minion", "metaproxy.proxy", "metaproxy.deltaproxy")
 
 
@@ -66,6 +69,8 @@ class Scope:
         self.templates: list[Mapping[str, object]] = []  # The variables of Jinja that is running.
         self.state: State | None = None
         self.low: object = None  # The state that is running, if one is.
+        self.chunks: Sequence[Mapping[str, Any]] = ()  # All of the run's states, while one runs.
+        self.results: Collection[str] = ()  # The tags of those that have ended.
         self.call_data: dict[str, Any] = {}  # Salt adds the "warnings" in it to that one's result.
         self.started_by: LoaderCall | None = None  # Such as state.apply.
 
@@ -82,6 +87,10 @@ class Scope:
             held=self.opts["pillar"] if self.override else None,
             roster_grains=self.roster_grains(),
         )
+
+    def remaining_states(self) -> list[Mapping[str, Any]]:
+        """Return the low data of the states of this run that have not ended."""
+        return [low for low in self.chunks if salt.state._gen_tag(low) not in self.results]
 
     def roster_grains(self) -> Grains:
         """Return the grains that salt-ssh shipped with this run, which no reread would find."""
@@ -134,6 +143,7 @@ class Caller:
         self.is_parallel = False  # It is a state that Salt runs apart from the rest of its run.
         self.daemon_opts: Opts | None = None  # Of the connection that a published job came through.
         self.choice: Choice | None = None  # Only during a highstate's own sync.
+        self._functions_to_come: list[str] = []  # Those of a compound job.
         self._opts = opts
         self._one_function = False  # The job ends when its outermost function returns.
         frame = inspect.currentframe()
@@ -163,6 +173,17 @@ class Caller:
             return None
         return f"{low['state']}.{low['fun']}"
 
+    def modules_to_come(self) -> set[str]:
+        """Name the modules that the rest of the job uses as a sync does, as in ``states.app``."""
+        names = set()
+        functions: list[object] = [*self._functions_to_come]
+        for run in self.runs:
+            for low in run.remaining_states():
+                names.add(f"states.{low['state']}")
+                functions += _functions_in(low)
+        modules = [match[1] for each in functions if (match := _FUNCTION.match(str(each)))]
+        return names | {f"modules.{name}" for name in modules}
+
     def warn(self, text: str) -> None:
         """Add a warning to the result of the state that is running."""
         self.runs[0].call_data.setdefault("warnings", []).append(text)
@@ -187,6 +208,8 @@ class Caller:
             self.in_daemon = True
             self.daemon_opts = frame.f_locals["opts"]
             self._one_function = function == "thread_return"
+            if not self._one_function:
+                self._functions_to_come = frame.f_locals["data"]["fun"]
         elif (module, function) == ("salt.utils.schedule", "handle_func"):
             self.in_daemon = self._opts.get("__role") == "minion"
             self._one_function = True
@@ -214,9 +237,27 @@ class Caller:
         if function == "call" and self.runs[-1].low is None:
             self.runs[-1].low = frame.f_locals.get("low")
             self.runs[-1].call_data = frame.f_locals.get("cdata", {})
+            self.runs[-1].chunks = frame.f_locals.get("chunks") or ()
+            self.runs[-1].results = frame.f_locals.get("running") or ()
         elif function == "load_dynamic":
             whitelist = frame.f_back.f_locals.get("whitelist")
             self.choice = Choice(frame.f_locals["self"], frame.f_locals["matches"], whitelist)
+
+
+def _functions_in(low: Mapping[str, Any]) -> Iterator[object]:
+    """Yield what in a state may name an execution function."""
+    if low["state"] == "module":
+        functions: list[object] = [key for key in low if "." in str(key)]
+        yield from functions or [low.get("name")]  # The old style has it under name.
+    pending: list[object] = [low]
+    for value in pending:
+        if isinstance(value, str) and value.startswith("__slot__:"):
+            yield value
+        elif isinstance(value, Mapping):
+            yield value.get("fun")  # As in onlyif and unless.
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
 
 
 def _state_of(names: Mapping[str, Any]) -> State | None:

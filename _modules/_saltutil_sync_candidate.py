@@ -49,6 +49,7 @@ from ._saltutil_sync_install import live_files
 log = logging.getLogger(__name__)
 
 READING_GRAINS = "this job's grains"
+_SENDING_NEW_GRAINS = "a compile from the new grains"
 
 
 class Question(NamedTuple):
@@ -68,6 +69,7 @@ class Question(NamedTuple):
     compiled: Compiled | None = None  # From an earlier candidate. It holds for the same grains.
     environments: list[str] | None = None  # Those of the plan, if it is the top file that chooses.
     doubts_top: bool = False  # The top file is to be read even if the data are as they were.
+    returns_pillar: bool = True  # A large one takes seconds to hand back from the child process.
     top_reads_grains: bool = False  # New grains are a reason to compile, and to read it by both.
 
 
@@ -82,7 +84,7 @@ class Verdict(NamedTuple):
     unmet: Sequence[str] = ()
     newly_not_loaded: Sequence[str] = ()
     reading: Reading = Reading({})
-    sent_other_grains: bool = False
+    has_new_data: bool = True  # False only if it was seen to be that which the minion holds.
 
     @property
     def broken(self) -> list[str]:
@@ -178,8 +180,6 @@ class Candidate:
 
     def __init__(self, tree: Tree, on_master: bool = False) -> None:
         self.tree = tree
-        # The master targets by the grains of its last compile, even if that was only a trial.
-        self.has_sent_other_grains = False
         self._on_master = on_master
         self._opts = tree.opts
         self._live_trials: dict[str, Trial] = {}
@@ -203,6 +203,11 @@ class Candidate:
         if not self.tree.is_live:
             return set()
         return set(read_note(self._opts, "loaded").get(_note_key(self._stamp), ()))
+
+    @property
+    def has_sent_other_grains(self) -> bool:
+        """The master targets by the grains of its last compile, even if that was only a trial."""
+        return _SENDING_NEW_GRAINS in self.tree.activities
 
     def untried(self, forms: Collection[str], names: Sequence[str] = ()) -> list[Module]:
         """Return the modules that need a trial. A changed file may break a module of any type."""
@@ -246,7 +251,7 @@ class Candidate:
             return self._weighed(self._examine(question, modules), question)
 
         without_pillar = question._replace(views=(), matches=(), environments=None)
-        first = self._examine(without_pillar, modules)._replace(data=None)
+        first = self._examine(without_pillar, modules)._replace(data=None, has_new_data=True)
         first = first._replace(faults=[] if first.reading.curable else first.faults)
         settled = {name: trial for name, trial in first.trials.items() if not trial.reads}
         certain = {name: trial for name, trial in settled.items() if trial.is_final}
@@ -268,18 +273,9 @@ class Candidate:
     def _examine(
         self, question: Question, modules: list[Module], reading: Reading | None = None
     ) -> Verdict:
-        verdict = self._examine_once(question, modules, reading)
-        if verdict.reading.blamed and self._learn_about_live_grains():
-            return self._examine_once(question, modules, None)
-        return verdict
-
-    def _examine_once(
-        self, question: Question, modules: list[Module], reading: Reading | None
-    ) -> Verdict:
-        had_sent = self.has_sent_other_grains
-        self.has_sent_other_grains |= bool(question.views)  # In case the child never reports.
         verdict = self.tree.run(_examine, question, modules, reading, waiting_for=READING_GRAINS)
-        self.has_sent_other_grains = had_sent or verdict.sent_other_grains
+        if verdict.reading.blamed and self._learn_about_live_grains():
+            return self.tree.run(_examine, question, modules, None, waiting_for=READING_GRAINS)
         return verdict
 
     def _grains_with_proxy(self, question: Question) -> Grains:
@@ -342,7 +338,7 @@ class Candidate:
         """Try the *failing* modules as the minion has them now. A new module has no trial."""
         if self.tree.is_live and not any(trial.reads for trial in failing.values()):
             return failing
-        if self.tree.is_live and verdict.data and not _is_news(verdict.data, self._opts):
+        if self.tree.is_live and not verdict.has_new_data:
             return failing
         live = self.tree.live()
         held = Modules(live.folder)
@@ -387,10 +383,7 @@ def _examine(
         announce(READING_GRAINS)
         return read_grains(opts, proxy, pillar, question.force_grains, on_trial=True)
 
-    sent = []
-
     def compile_from(grains: Grains) -> Compiled:
-        sent.append(differs("grains", opts["grains"], grains))
         return _compile(opts, question, grains)
 
     settling = Settling(read, opts.get("pillar") or {}, reading)
@@ -399,7 +392,7 @@ def _examine(
         try:
             data = settle(opts, settling, compile_from, question.lenient)
         except Failure as exc:
-            return Verdict(faults=exc.faults, reading=settling.reading, sent_other_grains=any(sent))
+            return Verdict(faults=exc.faults, reading=settling.reading)
     reading = settling.reading
     future = _with_data(opts, data)
     if reading.fault:  # The modules are tried even so, to name all that is wrong in one round.
@@ -407,21 +400,24 @@ def _examine(
             [reading.fault],
             trials=_load(future, proxy, modules, reading),
             reading=reading,
-            sent_other_grains=any(sent),
         )
 
+    has_new_data = _is_news(data, opts)
     environments = None
-    if question.environments is not None and (question.doubts_top or _is_news(data, opts)):
+    if question.environments is not None and (question.doubts_top or has_new_data):
         environments = _environments(future)
     if environments not in (None, question.environments):
-        return Verdict(data=data, environments=environments, sent_other_grains=any(sent))
+        return Verdict(data=data, environments=environments)
+    # Only a move or a doubt leads to another candidate, which could do without its own compile.
+    if not question.returns_pillar and not question.doubts_top:
+        data = Compiled(data.grains, [], {})
     return Verdict(
         data=data,
+        has_new_data=has_new_data,
         environments=environments,
         trials=_load(future, proxy, modules, reading),
         unmet=unmet_matches(future, list(question.matches)),
         reading=reading,
-        sent_other_grains=any(sent),
     )
 
 
@@ -431,6 +427,8 @@ def _compile(opts: Opts, question: Question, grains: Grains) -> Compiled:
     remote = opts["file_client"] != "local"
     if earlier and remote and not differs("grains", earlier.grains, grains):
         return earlier
+    if differs("grains", opts["grains"], grains):
+        announce(_SENDING_NEW_GRAINS)
     announce(f"this job's pillar from {source_name(opts)}, which is slow or down")
     return compile_views(opts, grains, list(question.views), question.clean_cache)
 

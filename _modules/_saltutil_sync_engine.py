@@ -6,12 +6,14 @@ hash request. No live file changes before ``install``, and none is deleted after
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import logging
 import os
 import pathlib
 import re
 import sys
+import time
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -28,11 +30,14 @@ from ._saltutil_salt_contract import RELEASE
 from ._saltutil_salt_grains import drop_grains_cache
 from ._saltutil_salt_loader import Overlay, with_globals
 from ._saltutil_salt_master import download_error, source_name
+from ._saltutil_salt_origin import last_written
 from ._saltutil_sync_install import Overtaken, Workspace, source_of
 from ._saltutil_sync_source import Copy, Source, can_store
 
 log = logging.getLogger(__name__)
 
+# In seconds. An older file that is served by name alone is one that file_ignore_glob hides.
+_LONGEST_LIST_CACHE = 3600
 _OWN_FILES = ("_modules/saltutil.py", "_modules/_saltutil_*.py", "_states/saltutil_refresh.py")
 
 
@@ -54,6 +59,10 @@ class Sync:
         self.writes: dict[str, str] = {}  # For each file that changes, its staged copy.
         self.surplus: list[str] = []  # The files that are no longer served.
         self.may_delete = True  # The caller turns it off if the environments may be too few.
+        self.wanted: Collection[
+            str
+        ] = ()  # The server's paths to ask for, if it does not list them.
+        self.served: set[str] = set()  # The server's paths, as far as they are known.
         self.synced: list[str] = []  # As stock reports them, such as "modules.app".
         self.removed: list[str] = []
         self._opts = opts
@@ -72,11 +81,6 @@ class Sync:
     def changed_modules(self) -> list[str]:
         """Name the modules whose code ``install`` would change or delete."""
         return _module_names([*self.writes, *self.removals])
-
-    @property
-    def uninstalls(self) -> bool:
-        """Tell whether ``install`` would remove files of saltutil-wait itself."""
-        return any(is_own(f"_{path}") for path in self.removals)
 
     def pushed(self, held: Collection[str], own_form: str) -> list[str]:
         """Name the modules that a push adds or changes, on a machine that *held* these paths.
@@ -216,7 +220,15 @@ class Sync:
 
     def _selected(self, rules: Rules, saltenvs: list[str]) -> list[tuple[str, list[str]]]:
         """List each environment's files, but for those that this machine cannot hold."""
-        served = [(env, list(filter(rules.selects, self._served(env)))) for env in saltenvs]
+        listed = [(env, self._served(env)) for env in saltenvs]
+        self.served.update(path for _, paths in listed for path in paths)
+        likely = [*self.wanted, *self._recent_arrivals(rules.form)]
+        unlisted = sorted({path for path in likely if rules.selects(path)} - self.served)
+        served = []
+        for env, paths in listed:
+            by_name = self.source.serves_by_name(env, unlisted)
+            self.served.update(by_name)
+            served.append((env, [*filter(rules.selects, paths), *by_name]))
         everything = [path for _, paths in served for path in paths]
         losers = twins(everything, self.workspace.identity)
         for path, winner in losers.items():
@@ -230,6 +242,19 @@ class Sync:
             )
         left_out = {*losers, *unstorable}
         return [(env, [path for path in paths if path not in left_out]) for env, paths in served]
+
+    def _recent_arrivals(self, form: str) -> Iterator[str]:
+        """Yield the unlisted files that an earlier sync may have asked for by name.
+
+        For as long as the master's old list lasts, they would otherwise look retired.
+        """
+        for name in files.listing(self._live(form)):
+            path = f"_{form}/{name}"
+            if path in self.served or is_own(path) or not name.endswith(".py"):
+                continue
+            with contextlib.suppress(FileNotFoundError):  # Another sync has just removed it.
+                if last_written(self._live(f"{form}/{name}")) > time.time() - _LONGEST_LIST_CACHE:
+                    yield path
 
     def _served(self, saltenv: str) -> list[str]:
         """List an environment that the caller asked for, which therefore has to exist."""

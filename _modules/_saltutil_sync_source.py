@@ -125,6 +125,11 @@ class Source:
             self._listings[saltenv] = listing
         return self._listings[saltenv]
 
+    def serves_by_name(self, saltenv: str, paths: Sequence[str]) -> list[str]:
+        """Return those of *paths* that are served, although the cached listing lacks them."""
+        unlisted = [path for path in paths if path not in self.listing(saltenv)]
+        return [version.path for version in self._ask(saltenv, unlisted) if version]
+
     def listed_so_far(self, saltenv: str) -> list[str]:
         return self._listings.get(saltenv, [])
 
@@ -170,7 +175,8 @@ class Source:
                     found[path] = version
                 elif confirms_absence(self.client, path, saltenv):
                     del found[path]
-                    self._listings[saltenv].remove(path)
+                    with contextlib.suppress(ValueError):  # It was found by its name.
+                        self._listings[saltenv].remove(path)
         return found
 
     def fetch(self, version: Version) -> Copy | None:

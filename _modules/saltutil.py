@@ -89,7 +89,7 @@ _HELPERS = {
     "daemon": "connection hook queue",
     "job": "call link plan report update waiting",
     "salt": "apply bus code contract grains host imports loader master minion origin stack top",
-    "sync": "candidate engine install master source",
+    "sync": "candidate engine install master restart source wanted",
 }
 # The state engine's reloads, a highstate's sync, and the one for sync_mods.
 _HOUSEKEEPING = (

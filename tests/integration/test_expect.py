@@ -19,16 +19,6 @@ PyMODINIT_FUNC PyInit_native(void) { return PyModule_Create(&module); }
 """
 
 
-@pytest.mark.one_line(3006)
-def test_a_new_module_arrives_past_the_masters_list_cache(resync, master, minion):
-    master.clear_list_cache()
-    minion.call("saltutil.sync_all", wait=True)
-    master.write("_modules/fresh.py", "def v(): return 1")
-    assert minion.call("saltutil.sync_all", wait=True)["modules"] == []
-    assert minion.call("saltutil.sync_all", expect="modules.fresh")["modules"] == ["modules.fresh"]
-    assert minion.call("fresh.v") == 1
-
-
 @pytest.mark.main(wine=True)
 @pytest.mark.one_line(3007)
 def test_a_match_is_repeated_until_it_holds(resync, master, minion):

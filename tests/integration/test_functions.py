@@ -230,3 +230,26 @@ def test_the_manuals_way_to_catch_up(master, own):
     minion.start()
     until(lambda: minion.call("probe.pillar", "value") == "in-r7")
     assert minion.call("missed.v") == "arrived"
+
+
+@pytest.mark.main
+@pytest.mark.one_line(3006)
+def test_a_field_that_is_removed_from_a_scheduled_job_is_gone(master, minion):
+    def refresh(**fields):
+        steady = {"function": "test.ping", "days": 9}
+        master.pillar(schedule={"steady": steady, "job": {**steady, **fields}})
+        changed = minion.call("saltutil.refresh_pillar", wait=True, details=True)["changed"]
+        until(lambda: "_next_fire_time" in jobs()["job"], "the scheduler to take the job up")
+        return changed["pillar"]
+
+    def jobs():
+        return minion.call("probe.schedule")
+
+    refresh(splay=30, kwargs={"a": 1, "b": 2})
+    timer = jobs()["steady"]["_next_fire_time"]
+    assert refresh(splay=30, kwargs={"a": 1, "b": 2}) == []
+    assert refresh(kwargs={"a": 1, "b": 2}) == ["schedule"] and jobs()["job"]["splay"] is None
+    assert refresh(kwargs={"a": 1}) == ["schedule"] and jobs()["job"]["kwargs"] == {"a": 1}
+    assert jobs()["steady"]["_next_fire_time"] == timer
+    master.pillar()
+    minion.call("saltutil.refresh_pillar", wait=True)

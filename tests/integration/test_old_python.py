@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.lab import until
+from tests.lab.fleet import rollout, runner_files
 from tests.lab.states import by_id, returned, run
 
 NEEDS = "saltutil-wait needs Python 3.10 or later, and this minion has 3.6."
@@ -23,6 +24,8 @@ def old_python():
 @pytest.mark.one_line(3006)
 def test_python_3_6(lab, own, old_python):
     master = own.master(minimum_auth_version=0)  # Salt 3006.0 knows no newer one.
+    master.serve(runner_files())
+    master.command("salt_run", "saltutil.sync_runners").value()
     minion = lab.minion(master, saltutil={"wait": True}, acceptance_wait_time=1)
     minion.interpreter = old_python
     minion.environment["LAB_LEAN"] = ""
@@ -41,3 +44,4 @@ def test_python_3_6(lab, own, old_python):
 
     assert NEEDS in minion.fail("saltutil.refresh_pillar", wait=True)
     assert NEEDS in minion.fail("state.single", "saltutil.refresh_pillar", "now")
+    assert NEEDS in rollout(master, minion.id).result().value["failed"][minion.id]

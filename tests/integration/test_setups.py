@@ -2,14 +2,14 @@
 
 import getpass
 import os
-import shutil
 import subprocess
 
 import pytest
 
-from tests.lab import REPO, SALT_LINE, SALT_RELEASE, until, written
+from tests.lab import SALT_LINE, SALT_RELEASE, until, written
 from tests.lab.daemons import free_port, listening, write
-from tests.lab.routes import PIP_ROUTES, run
+from tests.lab.proxies import started_proxy
+from tests.lab.routes import run
 
 WAIT = {"wait": True, "__kwarg__": True}
 
@@ -288,14 +288,6 @@ def test_the_daemons_own_loop_never_blocks(master, own, tmp_path):
     minion.call("event.fire", {"func": "reload", "schedule": {"sync": job}}, "manage_schedule")
     until(lambda: "saltutil.sync_all cannot wait here" in minion.log())
     assert minion.call("saltutil.refresh_pillar") is True
-
-
-def started_proxy(lab, route, name, master, **config):
-    proxy = lab.proxy(name, master, **{"saltutil.wait": True}, **config)
-    # Stock 3008.4 hangs in a proxy's first sync, so there the override has to be in place already.
-    if SALT_LINE >= 3008 and route.name not in PIP_ROUTES:
-        shutil.copytree(REPO / "_modules", proxy.extmods / "modules")
-    return proxy.start()
 
 
 @pytest.mark.one_line(3008)

@@ -1,5 +1,6 @@
 """An execution module that shows what a job and its daemon really hold."""
 
+import json
 import os
 import pathlib
 import time
@@ -14,6 +15,11 @@ def pillar(key):
 def shown(key):
     """Print a value, which some releases mask."""
     return repr(__pillar__[key])
+
+
+def schedule():
+    """Show the pillar's jobs as the daemon's scheduler has them."""
+    return json.loads(json.dumps(dict(__pillar__["schedule"]), default=str))
 
 
 def grain(key):

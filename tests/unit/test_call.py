@@ -52,6 +52,7 @@ class World:
         monkeypatch.setattr(waiting, "open_link", mock.Mock(return_value=link))
         monkeypatch.setattr(waiting, "CallPlan", self._plan)
         monkeypatch.setattr(waiting, "Candidate", self._candidate)
+        monkeypatch.setattr(waiting, "needing_restart", lambda *arguments: [])
         monkeypatch.setattr(call, "Job", self._job)
         monkeypatch.setattr(waiting.time, "sleep", lambda seconds: self.steps.append("pause"))
 
@@ -68,10 +69,11 @@ class World:
         self.job.deadline = deadline
         return self.job
 
-    def _plan(self, invocation, caller, deadline, environments):
+    def _plan(self, invocation, caller, deadline, environments, wanted):
         environments = environments or ["base"]
         self.steps.append(f"plan {','.join(environments)}")
         plan = mock.Mock(result=["modules.app"], faults=self.plan_faults, top=Top(environments))
+        plan.unlisted = []
         plan.configure_mock(doubt=None, suspects_top_file=False, has_copied=self.has_copied)
         plan.request.return_value = {
             "steps": ["pillar_refresh"],
@@ -79,7 +81,9 @@ class World:
             "force_refresh": True,
         }
         plan.sync = mock.Mock(changed_modules=self.changed, synced=self.changed, removed=[])
-        plan.sync.configure_mock(errors=[], writes={}, forms=["modules"], install=self._install)
+        plan.sync.configure_mock(
+            errors=[], writes={}, removals=[], forms=["modules"], install=self._install
+        )
         plan.sync.undo = lambda: self.steps.append("undo") or True
         return plan
 

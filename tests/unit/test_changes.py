@@ -2,13 +2,7 @@ import datetime
 
 import pytest
 
-from _modules._saltutil_core_changes import (
-    changed_keys,
-    differs,
-    only_fields,
-    schedule_fields,
-    snapshot,
-)
+from _modules._saltutil_core_changes import changed_keys, differs, dropped_keys, snapshot
 
 
 def test_changed_keys_names_only_the_top_level():
@@ -48,13 +42,23 @@ def test_a_key_is_reported_when_its_value_really_changed(old, new, changed):
 
 @pytest.mark.parametrize(
     ("sent", "changed"),
-    [({"days": 9}, []), ({"days": 8}, ["schedule"]), ({"days": 9, "splay": 5}, ["schedule"])],
+    [
+        ({"days": 9, "maxrunning": 2}, []),
+        ({"days": 8, "maxrunning": 2}, ["schedule"]),
+        ({"days": 9, "maxrunning": 2, "splay": 5}, ["schedule"]),
+        ({"days": 9}, ["schedule"]),
+    ],
 )
-def test_what_the_scheduler_adds_during_a_refresh_is_no_change(sent, changed):
-    def pillar(job):
-        return {"schedule": {"job": job}}
+def test_what_the_scheduler_adds_to_a_job_is_no_change(sent, changed):
+    def with_job(job):
+        return snapshot({"pillar": {"schedule": {"job": job}}, "schedule": {"splay": 30}})
 
-    before = snapshot({"pillar": pillar({"days": 9})})
-    live = snapshot({"pillar": pillar({"name": "job", "splay": None, **sent})})
-    after = only_fields(live, schedule_fields(pillar(sent)))
-    assert changed_keys(before, after)["pillar"] == changed
+    added = {"name": "job", "splay": 30, "jid_include": True, "run": True, "_seconds": 1}
+    before = with_job({"days": 9, "maxrunning": 2, **added})
+    assert changed_keys(before, with_job(sent))["pillar"] == changed
+
+
+def test_a_loss_is_never_cut_from_the_list_in_favour_of_a_change():
+    before = snapshot({"pillar": {"zone": 1}})
+    after = snapshot({"pillar": {f"key{number}": 1 for number in range(600)}})
+    assert dropped_keys(changed_keys(before, after), after)["pillar"] == ["zone"]

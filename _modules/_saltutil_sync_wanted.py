@@ -1,0 +1,136 @@
+"""The files that a minion has reason to want, whatever the master's file list says.
+
+The master caches that list, for 20 s by default. It serves a changed file at once, but does not
+list a new one. A sync that went by the list alone would take half a push: the new ``app.py``, but
+not the ``fresh.py`` that it calls. So a waiting sync asks by name for what ``expect`` names, what
+changed code imports or calls, and what the rest of the job uses.
+
+Paths here are the file server's, such as ``_modules/fresh.py``.
+"""
+
+from __future__ import annotations
+
+import ast
+import importlib.machinery
+import os
+import pathlib
+import re
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+import salt
+
+from ._saltutil_core_protocol import Opts
+
+# The module type behind each dunder through which code calls a function by its name.
+_DUNDERS = {
+    "__salt__": "modules",
+    "__states__": "states",
+    "__utils__": "utils",
+    "__serializers__": "serializers",
+    "__ret__": "returners",
+    "__proxy__": "proxy",
+}
+_CALL = re.compile(rf"({'|'.join(_DUNDERS)})\s*(?:\[|\.get\()\s*f?[\"'](\w+)\.")
+_IMPORT_CALL = re.compile(r"(?:import_module|__import__)\(\s*[\"'](\w[\w.]*)[\"']")
+_VIRTUAL_NAME = re.compile(r"^__virtualname__\s*=\s*[\"'](\w+)[\"']", re.MULTILINE)
+
+
+def wanted_paths(
+    opts: Opts,
+    listed: Collection[str],
+    expected: Iterable[str],
+    used: Iterable[str],
+    changed: Mapping[str, str],
+) -> list[str]:
+    """Return the paths to ask for. A name that something provides already costs no request.
+
+    *expected* and *used* have names such as ``modules.fresh``. *changed* has the staged copy of
+    each file that the sync changes.
+    """
+    wanted = [name.replace(".", "/") for name in expected]
+    called = set(used)
+    for path, copy in changed.items():
+        if path.endswith(".py"):
+            source = pathlib.Path(copy).read_bytes()
+            text = source.decode(errors="replace")
+            called.update(f"{_DUNDERS[dunder]}.{name}" for dunder, name in _CALL.findall(text))
+            wanted += _imported(opts, listed, path, source, _IMPORT_CALL.findall(text))
+    for name in sorted(called):
+        form, _, module = name.partition(".")
+        if not _is_listed(listed, f"{form}/{module}") and not _is_provided(opts, form, module):
+            wanted.append(f"{form}/{module}")
+    missing = [stem for stem in dict.fromkeys(wanted) if not _is_listed(listed, stem)]
+    return [path for stem in missing for path in _spellings(stem)]
+
+
+def names_of(path: pathlib.Path) -> set[str]:
+    """Return the names by which Salt's loader may offer a file or a package."""
+    source = path / "__init__.py" if path.is_dir() else path
+    text = source.read_text(errors="replace") if source.suffix == ".py" and source.exists() else ""
+    return {path.name.partition(".")[0], *_VIRTUAL_NAME.findall(text)}
+
+
+def _spellings(stem: str) -> tuple[str, str]:
+    return f"_{stem}.py", f"_{stem}/__init__.py"
+
+
+def _is_listed(listed: Collection[str], stem: str) -> bool:
+    return any(path in listed for path in _spellings(stem))
+
+
+def _is_provided(opts: Opts, form: str, name: str) -> bool:
+    """Tell whether the minion has a module of this name, without loading any."""
+    synced = pathlib.Path(opts["extension_modules"], form).glob("[!_.]*")
+    # Salt's own virtual modules have the name in that of their files, as aptpkg has pkg.
+    salts = pathlib.Path(salt.__path__[0], form).glob(f"*{name}*")
+    return any(name in names_of(path) for paths in (salts, synced) for path in paths)
+
+
+def _imported(
+    opts: Opts, listed: Collection[str], path: str, source: bytes, by_a_call: list[str]
+) -> Iterator[str]:
+    """Yield where the file at *path* may find each module that it imports, without a suffix."""
+    folders = path.split("/")[:-1]
+    for level, name in [*_imports(source), *((0, name) for name in by_a_call)]:
+        parts = name.split(".")
+        if level:
+            places = ["/".join(folders[: max(len(folders) - level + 1, 1)])]
+        elif _is_installed(opts, parts[0]):
+            continue
+        else:
+            # While a module loads, its own folder is on the path, and so is that of the helpers.
+            both = [folders[0], "utils"]
+            places = [each for each in both if _is_listed(listed, f"{each}/{parts[0]}")] or both
+        for stem in places:
+            for part in parts:
+                stem = f"{stem}/{part}"
+                yield stem
+                if f"_{stem}.py" in listed:  # The rest are names in that file.
+                    break
+
+
+def _imports(source: bytes) -> Iterator[tuple[int, str]]:
+    """Yield each dotted name that may be an imported module, with the number of leading dots."""
+    if b"import" not in source:
+        return
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):  # The trial says so.
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((0, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                parts = [part for part in (node.module, alias.name) if part and part != "*"]
+                if parts:
+                    yield node.level, ".".join(parts)
+
+
+def _is_installed(opts: Opts, name: str) -> bool:
+    if name in sys.stdlib_module_names:
+        return True
+    synced = os.path.join(opts["extension_modules"], "")
+    others = [folder for folder in sys.path if not folder.startswith(synced)]
+    return importlib.machinery.PathFinder.find_spec(name, others) is not None

@@ -1,0 +1,92 @@
+"""The master's cached file list never makes a waiting sync take half of a push."""
+
+import pytest
+
+from tests.lab.states import by_id, returned, run
+
+FRESH = "def v(): return 'fresh'"
+
+
+@pytest.fixture(scope="module")
+def minion(lab, route):
+    """Its master lists its files once, for all of these tests."""
+    master = route.master(fileserver_list_cache_time=300)
+    master.write("_modules/app.py", "def v(): return 'old'")
+    master.write("_grains/where.py", "def site(): return {'site': 'old'}")
+    master.write("_utils/kit/__init__.py", "")
+    master.write("run.sls", "")
+    minion = lab.minion(route.started(master)).start().deliver()
+    yield minion
+    minion.kill()
+    master.kill()
+
+
+def write_unlisted(minion, path, text):
+    minion.master.write(path, text)
+    assert path not in minion.call("cp.list_master", prefix="_")
+
+
+@pytest.mark.main
+def test_what_changed_code_calls_and_imports_comes_with_it_and_stays(minion):
+    master = minion.master
+    write_unlisted(minion, "_modules/called.py", "from kit import part\ndef v(): return part.V")
+    master.write("_utils/kit/part.py", "from .deep import V")
+    master.write("_utils/kit/deep.py", "V = 'new'")
+    master.write("_modules/app.py", "def v(): return __salt__['called.v']()")
+    master.write("_grains/_place.py", "NAME = 'new'")
+    master.write("_grains/where.py", "import _place\ndef site(): return {'site': _place.NAME}")
+    assert "modules.called" in minion.call("saltutil.pending")["modules"]
+    minion.call("saltutil.sync_all", wait=True)
+    assert (minion.call("app.v"), minion.call("probe.grain", "site")) == ("new", "new")
+
+    # The list still lacks them. The next sync must not take them for retired, or leave them old.
+    master.write("_utils/kit/deep.py", "V = 'newer'")
+    assert minion.call("saltutil.sync_all", refresh=False)["utils"] == ["utils.kit.deep"]
+    assert minion.call("saltutil.sync_all", wait=True, details=True)["removed"] == []
+    assert minion.call("app.v") == "newer"
+
+
+@pytest.mark.one_line(3006)
+def test_what_expect_names_comes_in_the_first_attempt(minion):
+    write_unlisted(minion, "_modules/expected.py", FRESH)
+    before = minion.master.compiles()
+    assert minion.call("saltutil.sync_all", expect="modules.expected")["modules"] == [
+        "modules.expected"
+    ]
+    assert minion.master.compiles() - before == 2
+    minion.master.path("_modules/expected.py").unlink()
+    details = minion.call("saltutil.sync_all", wait=True, details=True)
+    assert details["removed"] == ["modules.expected"]
+
+
+@pytest.mark.main
+def test_what_the_rest_of_the_job_uses_comes_too(minion):
+    master = minion.master
+    for name in ("used", "slotted", "asked", "compound"):
+        master.write(f"_modules/{name}.py", FRESH)
+    done = "def done(name): return {'name': name, 'result': True, 'changes': {}, 'comment': ''}"
+    write_unlisted(minion, "_states/task.py", done)
+    states = {
+        "sync": {"saltutil.sync_all": [{"wait": True}]},
+        "use": run("used.v"),
+        "task": {"task.done": [{"name": "__slot__:salt:slotted.v()"}]},
+        "unless": {"test.fail_without_changes": [{"unless": [{"fun": "asked.v"}]}]},
+    }
+    master.write("run.sls", states)
+    result = by_id(minion.call("state.apply", "run"))
+    assert returned(result["use"]) == result["task"]["name"] == "fresh"
+    wait = [{"wait": True, "__kwarg__": True}]
+    assert minion.call(["saltutil.sync_all", "compound.v"], wait, [])["compound.v"] == "fresh"
+
+
+@pytest.mark.one_line(3007)
+def test_a_name_that_the_minion_has_costs_no_request(minion):
+    def requests(states):
+        minion.master.write("run.sls", {"sync": {"saltutil.sync_all": [{"wait": True}]}, **states})
+        before = minion.master.requests()
+        minion.call("state.apply", "run")
+        return (minion.master.requests() - before)["_file_hash_and_stat"]
+
+    alone = requests({})
+    virtual = {"cmd": run("cmd.which", "sh"), "user": run("user.info", "root")}
+    assert requests({**virtual, "own": run("app.v"), "nop": {"test.nop": []}}) == alone

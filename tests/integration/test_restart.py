@@ -1,0 +1,63 @@
+"""What only a restart can make live is named, and fails a call that expects it."""
+
+import pytest
+
+from tests.lab import until
+from tests.lab.proxies import started_proxy
+
+ENGINE = "import time, pulse\ndef start():\n    time.sleep({})"
+PROXY = """
+    __proxyenabled__ = ["box"]
+    MODEL = {!r}
+    def init(opts): return True
+    def initialized(): return True
+    def shutdown(opts): pass
+    def ping(): return MODEL
+    """
+
+
+@pytest.mark.main
+@pytest.mark.one_line(3007)
+def test_engines_and_log_handlers(lab, master, own):
+    master.write("_utils/pulse.py", "")
+    master.write("_engines/beat.py", ENGINE.format(1000))
+    master.write("_engines/unused.py", ENGINE.format(1000))
+    master.deploy("_log_handlers/audit.py", "def setup_handlers(): yield False")
+    minion = lab.minion(master, engines=[{"heart": {"engine_module": "beat"}}])
+    minion.salt_call("saltutil.sync_all").value()
+    minion.start()
+
+    def sync(**kwargs):
+        return minion.call("saltutil.sync_all", wait=True, details=True, **kwargs)
+
+    assert "needs_restart" not in sync(expect="engines.beat")
+    master.write("_utils/pulse.py", "CHANGED = True")
+    assert minion.call("saltutil.pending")["needs_restart"] == ["engines.beat"]
+    master.write("_utils/pulse.py", "")
+
+    master.write("_engines/beat.py", ENGINE.format(2000))
+    master.write("_engines/unused.py", ENGINE.format(2000))
+    master.write("_log_handlers/audit.py", "def setup_handlers(): yield None")
+    unmet = minion.call("saltutil.pending", expect="engines.beat")["unmet"]
+    assert unmet == ["engines.beat (the minion needs a restart)"]
+    error = minion.fail("saltutil.sync_all", expect="engines.beat")
+    assert "engines.beat only as it starts: the minion needs a restart" in error
+    # The files are in place now, and the old engine still runs.
+    assert "needs a restart" in minion.fail("saltutil.sync_all", expect="engines.beat")
+    assert sync(expect="engines.unused")["needs_restart"] == ["engines.beat", "log_handlers.audit"]
+
+    minion.kill()
+    minion.start()
+    assert "needs_restart" not in sync(expect="engines.beat")
+
+
+@pytest.mark.one_line(3006)
+def test_a_proxys_connection_module(lab, route, master, own):
+    master.deploy("_proxy/box.py", PROXY.format("x1"))
+    proxy = started_proxy(lab, route, "box", master, proxy={"proxytype": "box"})
+    until(lambda: proxy.call("test.ping") == "x1")
+    assert "needs_restart" not in proxy.call("saltutil.sync_all", details=True)
+    master.write("_proxy/box.py", PROXY.format("x2"))
+    for _ in range(2):
+        assert proxy.call("saltutil.sync_all", details=True)["needs_restart"] == ["proxy.box"]
+    assert proxy.call("test.ping") == "x1"
