@@ -161,7 +161,7 @@ class CallPlan:
     def _find_unlisted(self) -> list[str]:
         sync = self.sync
         expected = expect.synced_names(self._invocation.settings.expect)
-        used = self._caller.modules_to_come()
+        used = self._caller.functions_to_come()
         paths = wanted_paths(self._invocation.opts, sync.served, expected, used, sync.writes)
         new = [
             path for path in paths if path not in sync.wanted and form_of(path[1:]) in sync.forms

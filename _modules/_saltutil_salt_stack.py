@@ -21,7 +21,7 @@ from ._saltutil_salt_loader import linked_loaders, rebind, unload
 # Where stock saltutil remembers, for the rest of a job, which environments the top file chose.
 TOP_ENVS_KEY = "saltutil._top_file_envs"
 
-_FUNCTION = re.compile(r"(?:__slot__:salt:)?([A-Za-z]\w*)\.\w+")
+_FUNCTION = re.compile(r"(?:__slot__:salt:)?([A-Za-z]\w*\.\w+)")
 _MINIONS = ("salt.minion", "metaproxy.proxy", "metaproxy.deltaproxy")
 
 
@@ -143,7 +143,7 @@ class Caller:
         self.is_parallel = False  # It is a state that Salt runs apart from the rest of its run.
         self.daemon_opts: Opts | None = None  # Of the connection that a published job came through.
         self.choice: Choice | None = None  # Only during a highstate's own sync.
-        self._functions_to_come: list[str] = []  # Those of a compound job.
+        self._compound: list[str] = []  # The functions of a compound job.
         self._opts = opts
         self._one_function = False  # The job ends when its outermost function returns.
         frame = inspect.currentframe()
@@ -173,16 +173,19 @@ class Caller:
             return None
         return f"{low['state']}.{low['fun']}"
 
-    def modules_to_come(self) -> set[str]:
-        """Name the modules that the rest of the job uses as a sync does, as in ``states.app``."""
-        names = set()
-        functions: list[object] = [*self._functions_to_come]
+    def functions_to_come(self) -> set[str]:
+        """Name the functions that the rest of the job uses, as in ``states.app.deployed``."""
+        states = set()
+        texts: list[object] = [*self._compound]
         for run in self.runs:
             for low in run.remaining_states():
-                names.add(f"states.{low['state']}")
-                functions += _functions_in(low)
-        modules = [match[1] for each in functions if (match := _FUNCTION.match(str(each)))]
-        return names | {f"modules.{name}" for name in modules}
+                states.add(f"{low['state']}.{low['fun']}")
+                texts += _functions_in(low)
+        names = set()
+        for form, candidates in (("states", states), ("modules", texts)):
+            matches = [_FUNCTION.match(str(each)) for each in candidates]
+            names.update(f"{form}.{match[1]}" for match in matches if match)
+        return names
 
     def warn(self, text: str) -> None:
         """Add a warning to the result of the state that is running."""
@@ -209,7 +212,7 @@ class Caller:
             self.daemon_opts = frame.f_locals["opts"]
             self._one_function = function == "thread_return"
             if not self._one_function:
-                self._functions_to_come = frame.f_locals["data"]["fun"]
+                self._compound = frame.f_locals["data"]["fun"]
         elif (module, function) == ("salt.utils.schedule", "handle_func"):
             self.in_daemon = self._opts.get("__role") == "minion"
             self._one_function = True

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import ast
 import importlib.machinery
+import itertools
 import os
 import pathlib
 import re
@@ -31,7 +32,7 @@ _DUNDERS = {
     "__ret__": "returners",
     "__proxy__": "proxy",
 }
-_CALL = re.compile(rf"({'|'.join(_DUNDERS)})\s*(?:\[|\.get\()\s*f?[\"'](\w+)\.")
+_CALL = re.compile(rf"({'|'.join(_DUNDERS)})\s*(?:\[|\.get\()\s*f?[\"'](\w+\.\w*)")
 _IMPORT_CALL = re.compile(r"(?:import_module|__import__)\(\s*[\"'](\w[\w.]*)[\"']")
 _VIRTUAL_NAME = re.compile(r"^__virtualname__\s*=\s*[\"'](\w+)[\"']", re.MULTILINE)
 
@@ -45,8 +46,8 @@ def wanted_paths(
 ) -> list[str]:
     """Return the paths to ask for. A name that something provides already costs no request.
 
-    *expected* and *used* have names such as ``modules.fresh``. *changed* has the staged copy of
-    each file that the sync changes.
+    *expected* has names like ``modules.fresh``, and *used* functions like ``modules.fresh.v``.
+    *changed* has the staged copy of each file that the sync changes.
     """
     wanted = [name.replace(".", "/") for name in expected]
     called = set(used)
@@ -57,18 +58,22 @@ def wanted_paths(
             called.update(f"{_DUNDERS[dunder]}.{name}" for dunder, name in _CALL.findall(text))
             wanted += _imported(opts, listed, path, source, _IMPORT_CALL.findall(text))
     for name in sorted(called):
-        form, _, module = name.partition(".")
-        if not _is_listed(listed, f"{form}/{module}") and not _is_provided(opts, form, module):
-            wanted.append(f"{form}/{module}")
+        form, module, function = name.split(".")
+        stem = f"{form}/{module}"
+        if not _is_listed(listed, stem) and not _is_provided(opts, form, module, function):
+            wanted.append(stem)
     missing = [stem for stem in dict.fromkeys(wanted) if not _is_listed(listed, stem)]
     return [path for stem in missing for path in _spellings(stem)]
 
 
 def names_of(path: pathlib.Path) -> set[str]:
     """Return the names by which Salt's loader may offer a file or a package."""
-    source = path / "__init__.py" if path.is_dir() else path
-    text = source.read_text(errors="replace") if source.suffix == ".py" and source.exists() else ""
-    return {path.name.partition(".")[0], *_VIRTUAL_NAME.findall(text)}
+    return {path.name.partition(".")[0], *_VIRTUAL_NAME.findall(_source_of(path))}
+
+
+def _source_of(path: pathlib.Path) -> str:
+    file = path / "__init__.py" if path.is_dir() else path
+    return file.read_text(errors="replace") if file.suffix == ".py" and file.exists() else ""
 
 
 def _spellings(stem: str) -> tuple[str, str]:
@@ -79,12 +84,15 @@ def _is_listed(listed: Collection[str], stem: str) -> bool:
     return any(path in listed for path in _spellings(stem))
 
 
-def _is_provided(opts: Opts, form: str, name: str) -> bool:
-    """Tell whether the minion has a module of this name, without loading any."""
+def _is_provided(opts: Opts, form: str, module: str, function: str) -> bool:
+    """Tell whether the minion has a function. Loading modules would cost more than a request."""
     synced = pathlib.Path(opts["extension_modules"], form).glob("[!_.]*")
     # Salt's own virtual modules have the name in that of their files, as aptpkg has pkg.
-    salts = pathlib.Path(salt.__path__[0], form).glob(f"*{name}*")
-    return any(name in names_of(path) for paths in (salts, synced) for path in paths)
+    salts = pathlib.Path(salt.__path__[0], form).glob(f"*{module}*")
+    # The module's name is not enough: Salt has hundreds that load only elsewhere, as "task" does.
+    definition = re.compile(rf"^(def )?{function}_?\b", re.MULTILINE)
+    paths = itertools.chain(salts, synced)
+    return any(module in names_of(path) and definition.search(_source_of(path)) for path in paths)
 
 
 def _imported(
