@@ -181,7 +181,7 @@ class Caller:
             for low in run.remaining_states():
                 states.add(f"{low['state']}.{low['fun']}")
                 texts += _functions_in(low)
-        names = set()
+        names: set[str] = set()
         for form, candidates in (("states", states), ("modules", texts)):
             matches = [_FUNCTION.match(str(each)) for each in candidates]
             names.update(f"{form}.{match[1]}" for match in matches if match)
