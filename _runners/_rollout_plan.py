@@ -100,6 +100,7 @@ class Plan:
         self.answered = False  # Whether its sync, or its dry run, went well.
         self.use: Use | None = None
         self.compared = False  # Whether the minion has shown which modules it synced.
+        self.may_lack_modules = False  # Whether its release may have missed a move.
         self.masters: list[str] = []  # Those that gave it a pillar.
         self.then: list[dict[str, object]] = [
             {"function": call.function, "passed": None} for call in settings.then
@@ -145,33 +146,19 @@ class Plan:
                 return
             reply = yield from self._timed(self._sync())
 
-        for _ in range(_MAX_SYNCS):
-            answer = yield from self._until_served(self._sync, reply, self.changes.add_sync)
-            # A sync that changes a file compiles the new pillar first, and follows a move itself.
-            if mapping_under(answer, "code").get("changed") or not self._may_have_moved(answer):
-                return
-            if (yield from self._has_its_modules()):
-                return
-            reply = yield from self._timed(self._sync())
-        raise _Ended(_UNSETTLED, suspects_push=True)
+        answer = yield from self._until_served(self._sync, reply, self.changes.add_sync)
+        # Release 3.0 follows a move in the top file only in a sync that changes a file.
+        code = mapping_under(answer, "code")
+        has_followed = code.get("follows_top") or code.get("changed")
+        self.may_lack_modules = self.compared and not has_followed and self._may_have_moved(answer)
 
     def _may_have_moved(self, answer: Answer) -> bool:
-        """A sync chooses its environments by the pillar and grains that it is about to replace."""
+        """Tell whether the top file may choose other environments by the new pillar or grains."""
         if self._settings.saltenv or len(self._served.environments) < 2:
             return False
         return bool(
             names_under(answer["changed"], "pillar") or names_under(answer["changed"], "grains")
         )
-
-    def _has_its_modules(self) -> Steps[bool]:
-        """Sync by the new pillar and grains, and tell whether that found nothing left to do."""
-        # Without a refresh, it costs the master no compile unless a file changes.
-        arguments = {"wait": True, "details": True, "refresh": False, "served": self._digests()}
-        reply = yield from self._timed(Call("saltutil.sync_all", kwargs=arguments))
-        answer = _answer(reply)
-        self.changes.add_sync(answer, refreshed=False)
-        other_code = self._other_code(answer)
-        return not (other_code or _has_new_code(answer))
 
     def _until_served(
         self, call: Callable[[], Call], reply: Reply, take: Callable[[Answer], None]
@@ -415,9 +402,6 @@ def _without_expect(call: Call) -> Call:
 
 
 def _has_new_code(answer: Answer) -> bool:
-    # Where two environments have a module of one name, every sync reports that as synced.
-    if "code" in answer:
-        return bool(mapping_under(answer, "code").get("changed"))
     return bool(names_under(answer, "synced") or names_under(answer, "removed"))
 
 

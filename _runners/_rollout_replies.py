@@ -140,6 +140,7 @@ class Changes:
         self._newly_not_loaded: set[str] = set()
         self._not_loaded: Mapping[str, object] = {}
         self._broken: list[str] = []
+        self._needs_restart: set[str] = set()
         self._unreachable: list[str] = []
 
     def add_names(self, kind: str, names: object) -> None:
@@ -150,15 +151,13 @@ class Changes:
         self.add_names("modules", answer["modules"])
         self._add_loading(answer)
 
-    def add_sync(self, answer: Answer, refreshed: bool = True) -> None:
+    def add_sync(self, answer: Answer) -> None:
         self._add_data(answer, changed=mapping_under(answer, "changed"))
         self.add_names("synced", answer["synced"])
         self.add_names("removed", answer["removed"])
-        self._newly_not_loaded.update(names_under(answer, "newly_not_loaded"))
-        if refreshed:
-            self._add_loading(answer)
-            masters = mapping_under(answer, "masters")
-            self._unreachable = [name for name in masters if not is_fresh(masters[name])]
+        self._add_loading(answer)
+        masters = mapping_under(answer, "masters")
+        self._unreachable = [name for name in masters if not is_fresh(masters[name])]
 
     def report(self) -> dict[str, object]:
         report: dict[str, object] = {kind: sorted(names) for kind, names in self._changed.items()}
@@ -166,6 +165,7 @@ class Changes:
             "not_loaded": self._not_loaded,
             "newly_not_loaded": sorted(self._newly_not_loaded.intersection(self._not_loaded)),
             "broken": self._broken,
+            "needs_restart": sorted(self._needs_restart),
             "unreachable": self._unreachable,
         }
         report.update({key: note for key, note in notes.items() if note})
@@ -183,6 +183,7 @@ class Changes:
     def _add_loading(self, answer: Answer) -> None:
         self._not_loaded = mapping_under(answer, "not_loaded")
         self._broken = names_under(answer, "broken")
+        self._needs_restart.update(names_under(answer, "needs_restart"))
         self._newly_not_loaded.update(names_under(answer, "newly_not_loaded"))
 
 

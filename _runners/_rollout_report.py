@@ -19,7 +19,16 @@ _WORDS: dict[Status, str] = {
     "failed": "failed",
 }
 # What a minion's line shows. Modules that did not load before either would bury the rest.
-_SHOWN = ("pillar", "grains", "modules", "synced", "removed", "newly_not_loaded", "unreachable")
+_SHOWN = (
+    "pillar",
+    "grains",
+    "modules",
+    "synced",
+    "removed",
+    "newly_not_loaded",
+    "needs_restart",
+    "unreachable",
+)
 _NAMES_IN_THE_SUMMARY = 20
 _STILL_SERVED = (
     "The master still serves this push, so any highstate will take it. If it is the cause, mend "
@@ -89,6 +98,7 @@ class Report:
         if changes := _changes(self.master, self.release):
             lines.append(f"Master: {changes}")
         lines += self._losses()
+        lines += self._restarts()
         lines += self._states()
         broken = set(self.broken_on_master)
         for outcome in groups[good].values():
@@ -115,17 +125,19 @@ class Report:
             for changes in self.changes.values():
                 losers.update(names_under(mapping_under(changes, "dropped"), kind))
             del losers["_errors"]  # Salt's mark on a broken pillar. It goes when that is mended.
-            keys_by_count = collections.defaultdict(list)
-            for key in sorted(losers):
-                keys_by_count[losers[key]].append(key)
-            parts = []
-            for count in sorted(keys_by_count, reverse=True):
-                keys = some(keys_by_count[count], _NAMES_IN_THE_SUMMARY)
-                parts.append(f"{keys} on {_counted(count, 'minion')}")
-            if parts:
+            if losers:
                 lost = "that would be lost" if self.test else "lost"
-                lines.append(f"{words} {lost}: {'; '.join(parts)}")
+                lines.append(f"{words} {lost}: {_on_how_many(losers)}")
         return lines
+
+    def _restarts(self) -> list[str]:
+        """Name the files whose old code runs on, such as an engine's."""
+        minions: collections.Counter[str] = collections.Counter()
+        for changes in self.changes.values():
+            minions.update(names_under(changes, "needs_restart"))
+        if not minions:
+            return []
+        return [f"Needs a restart: {_on_how_many(minions, limit=len(minions))}"]
 
     def _states(self) -> list[str]:
         if self.test and self.outcomes:
@@ -166,6 +178,17 @@ def _passed(call: Mapping[str, object]) -> str:
 def _state_counts(runs: Collection[Mapping[str, Any]]) -> str:
     kinds = ("succeeded", "changed", "failed")
     return ", ".join(f"{sum(run[kind] for run in runs)} {kind}" for kind in kinds)
+
+
+def _on_how_many(minions: Mapping[str, int], limit: int = _NAMES_IN_THE_SUMMARY) -> str:
+    """List names with their numbers of *minions*, the most widespread first."""
+    names_by_count = collections.defaultdict(list)
+    for name in sorted(minions):
+        names_by_count[minions[name]].append(name)
+    return "; ".join(
+        f"{some(names_by_count[count], limit)} on {_counted(count, 'minion')}"
+        for count in sorted(names_by_count, reverse=True)
+    )
 
 
 def _counted(number: int, noun: str) -> str:

@@ -156,6 +156,11 @@ class _Rollout:
                 f"{some(unproved)} cannot show which modules were synced: the saltutil-wait there "
                 "is too old, or has the option saltutil.stock_sync"
             )
+        if unsure := [name for name, plan in answered.items() if plan.may_lack_modules]:
+            warnings.append(
+                f"{some(unsure)} may have moved to another environment without its modules: the "
+                "saltutil-wait there is too old to follow that. Upgrade it, or roll out again"
+            )
         if silent := sorted(self._master.syndics() - fleet.syndics):
             warnings.append(
                 f"syndic {some(silent)} named no minion: either none behind it matches, or it is "

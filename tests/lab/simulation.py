@@ -37,11 +37,12 @@ class Answer(NamedTuple):
     seconds: float = 1
 
 
-def details(pillar=(), synced=(), removed=(), digest="new", **more):
+def details(pillar=(), synced=(), removed=(), digest="new", follows_top=True, **more):
     """Make the answer of a sync. Without a *digest*, it is that of an older release."""
     changed = {"pillar": list(pillar), "grains": []}
     if digest:
-        more["code"] = {"digests": {"base": digest}, "changed": bool(synced or removed)}
+        code = {"digests": {"base": digest}, "changed": bool(synced or removed)}
+        more["code"] = {**code, "follows_top": follows_top}
     return {"changed": changed, "synced": list(synced), "removed": list(removed), **more}
 
 

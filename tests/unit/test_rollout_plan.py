@@ -87,37 +87,27 @@ def result(outcomes, **known):
     ("answer", "served", "arguments"),
     [
         (IDLE, TWO_ENVIRONMENTS, {}),
-        (NEW_PILLAR, ONE_ENVIRONMENT, {}),
+        (NEW_PILLAR, TWO_ENVIRONMENTS, {}),
         (NEW_PILLAR, TWO_ENVIRONMENTS, {"saltenv": "prod"}),
         (Answer(details(["tier"], ["modules.new"])), TWO_ENVIRONMENTS, {"expect": ["modules.new"]}),
     ],
 )
-def test_one_job_is_enough_where_the_minion_cannot_have_moved(answer, served, arguments):
+def test_one_job_is_enough(answer, served, arguments):
     run = Run([answer], served, **arguments)
     waiting = {"wait": True, "details": True, "clean_pillar_cache": True, "timeout": 120}
     assert run.outcome.status == "live"
     assert run.jobs == [{"function": "sync_all", "served": {"base": "new"}, **waiting, **arguments}]
 
 
-def test_a_move_is_followed_and_every_change_is_reported():
-    run = Run([NEW_PILLAR, NEW_MODULE, IDLE])
-    assert run.each("refresh") == [None, False, None]
-    assert run.each("timeout") == [120, 119, 118]
-    assert run.line == "m: live: pillar tier; synced modules.new"
-
-
-def test_a_module_that_every_sync_reports_hides_no_move():
-    twice = details(["tier"], ["modules.both"])
-    twice["code"]["changed"] = False
-    assert Run([Answer(twice), Answer(twice)]).each("refresh") == [None, False]
-
-
-def test_a_top_file_that_never_settles_fails():
-    assert "does not settle" in Run([NEW_PILLAR, NEW_MODULE] * 5 + [IDLE]).outcome.cause
+def test_an_older_release_whose_top_file_never_settles_fails():
+    assert (
+        "does not settle" in Run([REFUSED, IS_OLDER, *[older(pillar=["tier"])] * 5]).outcome.cause
+    )
 
 
 def test_no_job_starts_after_the_timeout():
-    assert "timed out after 5 s" in Run([NEW_PILLAR._replace(seconds=6)], timeout=5).outcome.cause
+    late = IS_OLDER._replace(seconds=6)
+    assert "timed out after 5 s" in Run([REFUSED, late], timeout=5).outcome.cause
 
 
 def test_a_minion_is_live_only_once_it_shows_the_masters_code():

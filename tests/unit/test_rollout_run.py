@@ -9,7 +9,14 @@ import salt.config
 from _runners import _rollout_run as run
 from _runners._rollout_fleet import RollCall
 from _runners._rollout_master import _by_id_alone
-from tests.lab.simulation import ONE_ENVIRONMENT, PING, Answer, SimulatedBus, details
+from tests.lab.simulation import (
+    ONE_ENVIRONMENT,
+    PING,
+    TWO_ENVIRONMENTS,
+    Answer,
+    SimulatedBus,
+    details,
+)
 
 
 @pytest.fixture
@@ -125,3 +132,27 @@ def test_a_second_masters_pillar_is_a_warning_and_is_logged_where_nobody_watches
 )
 def test_without_the_data_cache_only_ids_rule_minions_out(target, widened):
     assert _by_id_alone(target) == widened
+
+
+@pytest.mark.parametrize("test", [False, True])
+def test_what_needs_a_restart_is_named(roll_out, capsys, test):
+    def sync(minion):
+        names = {"a": ["engines.beat", "log_handlers.tap"], "b": ["engines.beat"]}[minion]
+        if test:
+            return Answer({"pillar": [], "grains": [], "modules": [], "needs_restart": names})
+        return Answer(details(needs_restart=names))
+
+    result = roll_out(sync, arguments={"test": test})
+    status = "pending" if test else "live"
+    assert result[status]["b"]["needs_restart"] == ["engines.beat"]
+    assert f"b: {status}: needs restart engines.beat" in capsys.readouterr().out
+    line = "Needs a restart: engines.beat on 2 minions; log_handlers.tap on 1 minion"
+    assert line in result["summary"].splitlines()
+
+
+def test_a_release_that_may_have_missed_a_move_is_named(roll_out, master):
+    master.served = TWO_ENVIRONMENTS
+    result = roll_out(lambda minion: Answer(details(["tier"], follows_top=minion == "a")))
+    assert result["warning"].startswith("b may have moved to another environment")
+    upgraded = details(["tier"], ["modules.saltutil"], follows_top=False)
+    assert roll_out(lambda _: Answer(upgraded))["warning"] is None
