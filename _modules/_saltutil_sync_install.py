@@ -341,9 +341,12 @@ def remove_damaged_bytecode(folder: str) -> None:
     """
     for form in forms_in(folder):
         for name in listing(os.path.join(folder, form)):
+            # saltutil.py sees to that of its own helpers, as it imports them.
+            if source_of(name) == name or name.startswith("__pycache__/_saltutil_"):
+                continue
             path = os.path.join(folder, form, name)
             try:
-                if source_of(name) != name and _is_damaged(pathlib.Path(path).read_bytes()):
+                if _is_damaged(pathlib.Path(path).read_bytes()):
                     log.warning("Removing %s, which is damaged", path)
                     os.remove(path)
             except FileNotFoundError:
