@@ -72,11 +72,20 @@ def serves(remotes: Collection[Remote], commit: str, uses: Collection[Use] | Non
     return False
 
 
+def withholds(remotes: Collection[Remote], commit: str, use: Use) -> bool:
+    """Tell whether *use* takes environments from *commit*'s repository, and none of them has it."""
+    # By URL, because a clone of one branch does not know the commits of the others.
+    urls = {remote.url for remote in remotes if remote.knows(commit)}
+    is_concerned = any(remote.tips([use]) for remote in remotes if remote.url in urls)
+    return is_concerned and not serves(remotes, commit, [use])
+
+
 class Remote:
     """One remote, as it stood when it was fetched."""
 
     def __init__(self, provider: Provider, lock_seconds: int) -> None:
         self.environments: list[str] = []
+        self.url: str = provider.url
         self._provider = provider
         self._lock_seconds = lock_seconds
         self._history = _history(provider)
@@ -86,19 +95,26 @@ class Remote:
         tips = {name: self._tip(name) for name in self.environments}
         return {
             "role": self._provider.role,
-            "url": _without_passwords(self._provider.url),
+            "url": _without_passwords(self.url),
             "environments": {name: tip for name, tip in tips.items() if tip},
         }
+
+    def knows(self, commit: str) -> bool:
+        return self._history.resolve(commit) is not None
 
     def serves(self, commit: str, uses: Collection[Use] | None) -> bool:
         found = self._history.resolve(commit)
         if found is None:
             return False
+        tips = self.tips(uses)
+        return found in tips or any(self._history.contains(tip, found) for tip in tips)
+
+    def tips(self, uses: Collection[Use] | None) -> set[str]:
+        """Give the commits that it serves to *uses*, or with None to anybody."""
         names = self.environments
         if uses is not None:
             names = [name for use in uses for name in self._used_by(use)]
-        tips = {tip for tip in map(self._tip, names) if tip}
-        return found in tips or any(self._history.contains(tip, found) for tip in tips)
+        return {tip for tip in map(self._tip, names) if tip}
 
     def deepen(self, depth: int) -> bool:
         """Fetch more history if the clone is shallow, and tell whether it was."""
@@ -207,11 +223,12 @@ class _Git:
         self._gitdir = provider.gitdir
 
     def refs(self) -> dict[str, str]:
-        # The third word is there only for an annotated tag, and is then the commit.
-        listing = self._run("for-each-ref", "--format=%(refname) %(objectname) %(*objectname)")
+        # An annotated tag has two more words, for what it points to. That can be a file, too.
+        words = "%(refname) %(objecttype) %(objectname) %(*objecttype) %(*objectname)"
+        listing = self._run("for-each-ref", f"--format={words}")
         listing.check_returncode()
         rows = [row.split() for row in listing.stdout.splitlines()]
-        return {row[0]: row[-1] for row in rows}
+        return {row[0]: row[-1] for row in rows if row[-2] in ("commit", "tag")}
 
     def resolve(self, commit: str) -> str | None:
         if not re.fullmatch(r"HEAD|[0-9a-fA-F]{4,}", commit):
@@ -240,7 +257,8 @@ class _Pygit2:
     def resolve(self, commit: str) -> str | None:
         try:
             return str(self._repo.revparse_single(commit + "^{commit}").id)
-        except (KeyError, ValueError):
+        # The last is for an annotated tag of a file or a tree, such as a signing key's.
+        except (KeyError, ValueError, salt.utils.gitfs.pygit2.GitError):
             return None
 
     def contains(self, tip: str, commit: str) -> bool:

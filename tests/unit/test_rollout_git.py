@@ -151,3 +151,30 @@ def test_a_pillar_remote_that_is_pinned_to_a_commit(tmp_path):
 @pytest.mark.parametrize("login", ["ann:s3cr3t@", "s3cr3t@", "ann:s3/cr@3t@"])
 def test_no_url_keeps_its_password(login):
     assert git._without_passwords(f"ssh://{login}host/a.git") == "ssh://host/a.git"
+
+
+def test_a_commit_is_withheld_only_from_minions_that_use_its_repository(opts, tmp_path):
+    states = Repository(tmp_path / "states")
+    pillar = Repository(tmp_path / "pillar")
+    opts.update(fileserver_backend=["gitfs"], gitfs_remotes=[states.url])
+    opts.update(ext_pillar=[{"git": [f"main {pillar.url}", f"dev {pillar.url}"]}])
+    on_dev = states.push("dev")
+    pillar_on_dev = pillar.push("dev")
+    remotes = git.fetch_all(opts, 5)
+    assert git.withholds(remotes, on_dev, BASE)
+    assert not git.withholds(remotes, on_dev, Use(("base", "dev")))
+    assert not git.withholds(remotes, on_dev, Use(("from_roots",)))
+    assert git.withholds(remotes, pillar_on_dev, Use(("dev",), pillarenv="base"))
+    assert not git.withholds(remotes, pillar_on_dev, Use(("base",), pillarenv="dev"))
+    assert not git.withholds(remotes, pillar_on_dev, Use(("base",), pillarenv="from_roots"))
+
+
+def test_a_tag_of_something_other_than_a_commit_is_passed_over(opts, tmp_path):
+    states = Repository(tmp_path / "states")
+    tag = "git", "-c", "user.name=lab", "-c", "user.email=lab@localhost", "tag"
+    for name, target in (("file", "HEAD:push.sls"), ("tree", "HEAD^{tree}")):
+        run(*tag, name, target, cwd=states.folder)
+        run(*tag, "-m", "a key", f"annotated-{name}", target, cwd=states.folder)
+    opts.update(fileserver_backend=["gitfs"], gitfs_remotes=[states.url])
+    (remote,) = git.fetch_all(opts, 5)
+    assert remote.revisions()["environments"] == {"base": states.first}
