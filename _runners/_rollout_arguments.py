@@ -33,13 +33,15 @@ _THEN_FORM = (
 )
 
 
-class Batch(NamedTuple):
+class Share(NamedTuple):
+    """A number of minions, or a percentage of them."""
+
     number: float
     is_percentage: bool = False
 
-    def places(self, minions: int) -> int:
+    def of(self, minions: int) -> int:
         if self.is_percentage:
-            return max(int(self.number * minions / 100), 1)
+            return int(self.number * minions / 100)
         return int(self.number)
 
 
@@ -55,9 +57,10 @@ class Settings(NamedTuple):
     target: str | list[str]
     tgt_type: str = "compound"
     saltenv: str | None = None
-    batch: Batch = Batch(50)
+    batch: Share = Share(50)
     timeout: float = 120
     max_failures: int | None = None
+    max_down: Share = Share(0)
     commit: Sequence[str] = ()
     expect: Sequence[str] = ()
     then: Sequence[Call] = ()
@@ -96,6 +99,7 @@ def parse(
         "batch": _batch,
         "timeout": lambda value: _seconds("timeout", value),
         "max_failures": _max_failures,
+        "max_down": _max_down,
         "commit": _commits,
         "expect": lambda value: _expect(value, nodegroups or {}),
         "then": _then,
@@ -177,13 +181,29 @@ def _target(value: object, tgt_type: str) -> str | list[str]:
     return str(value)
 
 
-def _batch(value: object) -> Batch:
+def _share(value: object) -> Share | None:
     text = _text(value)
-    if re.fullmatch(r"[0-9]{1,9}", text) and int(text):
-        return Batch(int(text))
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?%", text) and 0 < float(text[:-1]) <= 100:
-        return Batch(float(text[:-1]), is_percentage=True)
-    raise SaltInvocationError("batch must be a whole number above 0, or a percentage such as 10%")
+    if re.fullmatch(r"[0-9]{1,9}", text):
+        return Share(int(text))
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?%", text) and float(text[:-1]) <= 100:
+        return Share(float(text[:-1]), is_percentage=True)
+    return None
+
+
+def _batch(value: object) -> Share:
+    share = _share(value)
+    if share is None or not share.number:
+        raise SaltInvocationError(
+            "batch must be a whole number above 0, or a percentage such as 10%"
+        )
+    return share
+
+
+def _max_down(value: object) -> Share:
+    share = _share(value)
+    if share is None:
+        raise SaltInvocationError("max_down must be a whole number, or a percentage such as 5%")
+    return share
 
 
 def _seconds(argument: str, value: object) -> float:

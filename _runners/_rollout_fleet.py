@@ -31,7 +31,7 @@ import salt.utils.args
 import salt.utils.event
 from salt.exceptions import SaltClientError, SaltException
 
-from ._rollout_arguments import Batch, Call, Settings
+from ._rollout_arguments import Call, Settings, Share
 from ._rollout_plan import Job, Outcome, Plan, Steps
 from ._rollout_replies import Reply
 
@@ -48,6 +48,11 @@ _FORWARDED = re.compile(
 )
 # How often in a row a minion may answer a check without a sign of its job.
 _MISSES = 3
+# A minion at its process_count_max answers no check before its job ends, and looks like one that
+# has died. Without a time limit on the job, this is how long it may stay silent.
+_QUEUED_SECONDS = 3600
+# Each check takes a turn in that minion's queue afterwards, so they are few.
+_QUEUED_PAUSE = 120
 _NO_MASTER = "cannot reach the master's event bus; is the master running, and as this user?"
 
 
@@ -76,6 +81,7 @@ class Return(NamedTuple):
     ok: bool
     value: object
     may_be_ssh: bool = False  # It has come through either salt-ssh or a syndic.
+    via_peer: bool = False  # It has come through another master of this cluster.
 
 
 class Forwarded(NamedTuple):
@@ -89,7 +95,7 @@ class Forwarded(NamedTuple):
 class Window:
     """Which minion starts when."""
 
-    def __init__(self, batch: Batch, max_failures: int | None) -> None:
+    def __init__(self, batch: Share, max_failures: int | None) -> None:
         self.absent: set[str] = set()
         self.working: set[str] = set()
         self.outcomes: dict[str, Outcome] = {}
@@ -122,7 +128,7 @@ class Window:
     def admit(self) -> list[str]:
         """Fill the free places in the order of the ids, and return the minions that got one."""
         admitted = []
-        places = self._batch.places(len(self._answered))
+        places = max(self._batch.of(len(self._answered)), 1)
         while self._ready and len(self.working) < places and not self.closed_because:
             minion = heapq.heappop(self._ready)
             self.working.add(minion)
@@ -163,6 +169,7 @@ class Fleet:
         self.plans: dict[str, Plan] = {}
         self.syndics: set[str] = set()  # Those that have passed the roll call on.
         self.behind_syndics: set[str] = set()
+        self.at_peers: set[str] = set()  # Those that have returned a job to a peer in the cluster.
         self._bus = bus
         self._waits = waits
         self._on_end = on_end
@@ -171,6 +178,8 @@ class Fleet:
         self._awaited: dict[str, set[str]] = {}  # By jid, the minions that have not returned.
         # By the jid of a check and by minion, whether its answer showed a sign of the job.
         self._signs: dict[str, dict[str, bool]] = {}
+        self._last_heard: dict[str, float] = {}  # By minion.
+        self._with_limit: set[str] = set()  # The jobs that a timer gives up on.
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._timer_numbers = itertools.count()
 
@@ -203,7 +212,7 @@ class Fleet:
         # Only now, so that a minion which is late can join for as long as others are working.
         if self._roll_call_is_over(now):
             for minion in sorted(self.window.absent):
-                self._end(minion, Outcome("no_answer", "it did not answer a ping"))
+                self._end(minion, Outcome("no_answer", "it did not answer a ping", is_down=True))
 
     def abandon(self, reason: str) -> None:
         """Start no more minions, and record those that are still working as unfinished."""
@@ -233,6 +242,10 @@ class Fleet:
             and heard.minion not in self.behind_syndics
         ):
             return
+        if isinstance(heard, Return):
+            self._last_heard[heard.minion] = self._bus.now()
+            if heard.via_peer:
+                self.at_peers.add(heard.minion)
         if heard.jid == self._roll_call:
             self._take_roll_call(heard)
         elif isinstance(heard, Forwarded):
@@ -310,6 +323,7 @@ class Fleet:
             # A sync stops itself in time, and its own error says more than we can.
             limit = job.seconds + (self._waits.answer if job.is_sync else 0)
             silence = f"job {jid} did not return in {limit:g} s"
+            self._with_limit.add(jid)
             self._after(limit, lambda: self._give_up(jid, minions, silence))
         if not (job.seconds and job.is_sync):
             self._after(self._waits.first_check, lambda: self._check(jid, minions))
@@ -333,12 +347,20 @@ class Fleet:
             self._signs.pop(check, None)
             seen = {minion for minion in signs if signs[minion]}
             doubted = signs.keys() - seen if misses + 1 < _MISSES else set()
-            lost = set(minions) - seen - doubted
+            busy = {minion for minion in minions - signs.keys() if self._may_be_busy(minion, jid)}
+            lost = set(minions) - seen - doubted - busy
             self._give_up(jid, lost, f"job {jid} did not return, and is not seen to run")
             self._check(jid, seen)
             self._check(jid, doubted, misses + 1)
+            self._after(_QUEUED_PAUSE, lambda: self._check(jid, busy))
 
         self._after(self._waits.answer, judge)
+
+    def _may_be_busy(self, minion: str, jid: str) -> bool:
+        """Tell whether a check that got no answer may have queued behind the job itself."""
+        silence = self._bus.now() - self._last_heard[minion]
+        is_in_time = jid in self._with_limit or silence < _QUEUED_SECONDS
+        return self.plans[minion].queues_jobs and is_in_time
 
     def _give_up(self, jid: str, minions: Collection[str], silence: str) -> None:
         for minion in sorted(minions):
@@ -458,7 +480,8 @@ class Bus:
             ok = data.get("retcode") == 0 and data.get("success", True) is True
             # Only a return that the minion itself has sent to this master has that key.
             may_be_ssh = self._opts["enable_ssh_minions"] and "cmd" not in data
-            self._heard.put(Return(jid, minion, ok, data.get("return"), may_be_ssh))
+            via_peer = "__peer_id" in data
+            self._heard.put(Return(jid, minion, ok, data.get("return"), may_be_ssh, via_peer))
         elif (found := _FORWARDED.fullmatch(tag)) and isinstance(data.get("minions"), list):
             minions = [str(name) for name in data["minions"]]
             self._heard.put(Forwarded(found["jid"], found["syndic"], minions))

@@ -16,7 +16,8 @@ import re
 import sys
 import time
 import types
-from collections.abc import Callable, Collection, Iterator
+import uuid
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import salt.cache
@@ -24,6 +25,7 @@ import salt.fileclient
 import salt.fileserver
 import salt.pillar
 import salt.utils.minions
+import salt.utils.stringutils
 from salt.exceptions import CommandExecutionError, SaltInvocationError, SaltRunnerError
 
 from . import _rollout_git as git
@@ -120,7 +122,7 @@ class Master:
         if others := [name for name in opts["fileserver_backend"] if name not in git.GITFS_NAMES]:
             server.update(back=others)
         clear_file_lists(opts, server)
-        self.served = Served(server, lambda env: self._engine.digest(self._local_opts, env))
+        self.served = Served(server, self._digest, self._withheld_commit)
         self._sync_own_modules()
         for saltenv in (self._settings.saltenv or "base").split(","):
             self.served.learn(saltenv)
@@ -165,6 +167,15 @@ class Master:
 
     def clear_pillar_cache(self, minion: str) -> None:
         self._pillar_cache.clear(minion)
+
+    def _digest(self, saltenv: str) -> str:
+        return str(self._engine.digest(self._local_opts, saltenv))
+
+    def _withheld_commit(self, use: Use) -> str | None:
+        for commit in self._settings.commit:
+            if git.withholds(self._remotes, commit, use):
+                return commit
+        return None
 
     def _sync_own_modules(self) -> None:
         try:
@@ -302,9 +313,19 @@ def _imported_helpers(folder: str, replaced: Collection[str]) -> list[str]:
 class Served:
     """What the master's file server holds. *digest* gives that of one environment's modules."""
 
-    def __init__(self, server: Any, digest: Callable[[str], str]) -> None:
+    def __init__(
+        self,
+        server: Any,
+        digest: Callable[[str], str],
+        withheld_commit: Callable[[Use], str | None],
+    ) -> None:
         self.environments = _environments(server)
-        self._find_file = functools.cache(server.find_file)  # Every new minion asks the same.
+        self.rollout_id = uuid.uuid4().hex[:12]
+        self._server = server
+        # Many minions ask the same.
+        self._find_file = functools.cache(server.find_file)
+        self._text = functools.cache(self._read)
+        self._withheld_commit = functools.cache(withheld_commit)
         self._digest = digest
         self._newest: dict[str, str] = {}
         # Each saltenv and digest that was served at some time during this rollout.
@@ -313,6 +334,25 @@ class Served:
 
     def has(self, saltenv: str, path: str) -> bool:
         return bool(self._find_file(path, saltenv)["path"])
+
+    def sls(self, saltenvs: Sequence[str], name: str) -> str | None:
+        # The name comes from a minion, and becomes a path.
+        if not re.fullmatch(r"[\w-]{1,100}(\.[\w-]{1,100}){0,20}", name):
+            return None
+        stem = name.replace(".", "/")
+        for saltenv in saltenvs:
+            for path in (f"{stem}.sls", f"{stem}/init.sls"):
+                if self.has(saltenv, path):
+                    return self._text(saltenv, path)
+        return None
+
+    def _read(self, saltenv: str, path: str) -> str:
+        """Read as much of a file as one request gives, which is 256 KiB by default."""
+        chunk = self._server.serve_file({"path": path, "saltenv": saltenv, "loc": 0})
+        return str(salt.utils.stringutils.to_unicode(chunk["data"], "utf-8", errors="replace"))
+
+    def withheld_commit(self, use: Use) -> str | None:
+        return self._withheld_commit(use)
 
     def learn(self, saltenv: str) -> None:
         self._newest[saltenv] = self._digest(saltenv)

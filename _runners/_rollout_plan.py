@@ -6,8 +6,9 @@ Most minions need one waiting ``sync_all``. More jobs follow only on evidence th
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from ._rollout_arguments import Call, Settings
@@ -17,7 +18,6 @@ from ._rollout_replies import (
     Reply,
     cause_of,
     could_not_begin,
-    count_states,
     is_fresh,
     is_unavailable,
     mapping_under,
@@ -25,9 +25,8 @@ from ._rollout_replies import (
     met_a_state_run,
     name_under,
     names_under,
-    some,
-    why_it_did_not_start,
 )
+from ._rollout_then import count_states, fault_of
 
 # A move to another environment can bring a grain that causes another move, but not for ever.
 _MAX_SYNCS = 5
@@ -50,6 +49,11 @@ class Outcome(NamedTuple):
     cause: str = ""
     report: Mapping[str, object] | None = None
     suspects_push: bool = False  # Whether what was pushed may be the cause.
+    jid: str | None = None  # The job whose return has more on the cause.
+    is_down: bool = False  # Whether it has missed the roll call.
+
+    def explained(self) -> str:
+        return f"{self.cause}; see job {self.jid}" if self.jid else self.cause
 
 
 class Job(NamedTuple):
@@ -71,6 +75,7 @@ class Served(Protocol):
     """What the master's file server holds."""
 
     environments: list[str]
+    rollout_id: str  # It differs between rollouts that overlap.
 
     def has(self, saltenv: str, path: str) -> bool:
         """Tell whether the master serves a file."""
@@ -81,6 +86,12 @@ class Served(Protocol):
     def agrees(self, saltenv: str, digest: str) -> bool:
         """Tell whether *digest* names the modules that the master serves in *saltenv*."""
 
+    def sls(self, saltenvs: Sequence[str], name: str) -> str | None:
+        """Give the source of an SLS in the first of *saltenvs* that has it."""
+
+    def withheld_commit(self, use: Use) -> str | None:
+        """Name a ``commit`` that is in a repository of *use*, but in none of its environments."""
+
 
 T = TypeVar("T")
 Steps = Generator[Job, Reply, T]
@@ -89,8 +100,14 @@ Steps = Generator[Job, Reply, T]
 class _Ended(Exception):
     """The minion cannot go on."""
 
-    def __init__(self, cause: str, status: Status = "failed", suspects_push: bool = False) -> None:
-        self.outcome = Outcome(status, cause, suspects_push=suspects_push)
+    def __init__(
+        self,
+        cause: str,
+        status: Status = "failed",
+        suspects_push: bool = False,
+        jid: str | None = None,
+    ) -> None:
+        self.outcome = Outcome(status, cause, suspects_push=suspects_push, jid=jid)
 
 
 class Plan:
@@ -101,6 +118,8 @@ class Plan:
         self.use: Use | None = None
         self.compared = False  # Whether the minion has shown which modules it synced.
         self.may_lack_modules = False  # Whether its release may have missed a move.
+        self.lacks_record = False  # Whether it had no last good rollout to judge the push against.
+        self.queues_jobs = False  # Whether it has a process_count_max.
         self.masters: list[str] = []  # Those that gave it a pillar.
         self.then: list[dict[str, object]] = [
             {"function": call.function, "passed": None} for call in settings.then
@@ -119,8 +138,8 @@ class Plan:
             else:
                 yield from self._go_live()
             self.answered = True
-            if self._settings.commit and not self.use:
-                yield from self._ask_for_its_use()
+            if self._settings.commit:
+                yield from self._check_commit()
             if self._settings.test:
                 return Outcome("pending", report=self.changes.report())
             yield from self._run_then()
@@ -169,6 +188,8 @@ class Plan:
             answer = _answer(reply)
             take(answer)
             self._note_masters(answer)
+            self.lacks_record |= answer.get("has_record") is False
+            self.queues_jobs = bool(answer.get("queues_jobs"))
             saltenvs = self._other_code(answer)
             if not saltenvs:
                 return answer
@@ -246,13 +267,21 @@ class Plan:
         self._note_masters(answer)
         return False
 
-    def _ask_for_its_use(self) -> Steps[None]:
+    def _check_commit(self) -> Steps[None]:
+        self.use = self.use or (yield from self._ask_for_its_use())
+        if commit := self._served.withheld_commit(self.use):
+            raise _Ended(
+                f"it is not served commit {commit}, from saltenv {', '.join(self.use.saltenvs)} "
+                "or as pillar; was it merged?"
+            )
+
+    def _ask_for_its_use(self) -> Steps[Use]:
         """Find the environments of an older release, which does not name them in its answer."""
         pillarenv = yield from self._ask(Call("config.option", ["pillarenv"]))
         saltenvs = yield from self._its_saltenvs()
         if not saltenvs:
             raise _Ended("commit cannot be checked: state.show_top fails there")
-        self.use = Use(tuple(saltenvs), str(pillarenv.value or "") or None)
+        return Use(tuple(saltenvs), str(pillarenv.value or "") or None)
 
     def _its_saltenvs(self) -> Steps[list[str]]:
         """Name the environments that the minion would sync, or none if it cannot tell."""
@@ -292,8 +321,14 @@ class Plan:
         yield from self._deliver_by(cache)
         # It comes last, and by a rename: a download that breaks off would leave no saltutil at all.
         target = f"{folder}/modules/saltutil.py"
-        yield from self._deliver_by(download(_OVERRIDE, f"{target}.part"))
-        yield from self._deliver_by(Call("file.move", [f"{target}.part", target]))
+        part = f"{target}.{self._served.rollout_id}.part"
+        yield from self._deliver_by(download(_OVERRIDE, part))
+        moved = yield from self._ask(Call("file.move", [part, target]))
+        if not moved.ok:
+            # Another rollout may have come first, and its sync has then deleted our download.
+            yield from self._is_older()
+            if "wait" not in self._parameters:
+                raise _undelivered("file.move", moved)
         self.changes.add_names("synced", ["modules.saltutil"])
 
     def _find_the_override(self) -> Steps[str]:
@@ -310,8 +345,7 @@ class Plan:
         reply = yield from self._ask(call)
         # Salt's cp functions fail by returning nothing.
         if not reply.ok or not reply.value:
-            fault = f"{call.function} failed; see job {reply.jid}"
-            raise _Ended(f"could not deliver saltutil-wait: {fault}")
+            raise _undelivered(call.function, reply)
         return reply.value
 
     def _run_then(self) -> Steps[None]:
@@ -323,18 +357,24 @@ class Plan:
             if may_queue and met_a_state_run(reply):
                 queued = call._replace(kwargs={**call.kwargs, "queue": True})
                 reply = yield self._then_job(queued, deadline)
-            states = count_states(reply.value)
-            failed_states = names_under(states, "failed_ids")
-            passed = reply.ok and reply.value is not False and not failed_states
-            record.update(passed=passed, jid=reply.jid)
-            if states:
+            sources = functools.partial(self._served.sls, self._saltenvs_of(call))
+            fault = fault_of(call, reply, sources)
+            record.update(passed=not fault, jid=reply.jid)
+            if states := count_states(reply.value, sources):
                 record["states"] = states
             if reply.silence:
                 cause = f"{call.function}: {reply.silence}; it may still run"
                 # A push can stop a minion. At then_timeout, it may only have waited for its turn.
                 raise _Ended(cause, "no_answer", suspects_push=self._now() < deadline)
-            if not passed:
-                raise _then_failure(call, reply, failed_states)
+            if fault:
+                cause = f"{call.function} {fault.text}"
+                raise _Ended(cause, suspects_push=fault.suspects_push, jid=reply.jid)
+
+    def _saltenvs_of(self, call: Call) -> tuple[str, ...]:
+        """Name the environments that a state run may have read. Its return does not say."""
+        if saltenv := name_under(call.kwargs, "saltenv"):
+            return (saltenv,)
+        return (*(self.use.saltenvs if self.use else ()), "base")
 
     def _then_job(self, call: Call, deadline: float) -> Job:
         limit = self._settings.then_timeout
@@ -415,14 +455,5 @@ def _answer(reply: Reply) -> Answer:
     raise _Ended(cause, suspects_push=not could_not_begin(cause))
 
 
-def _then_failure(call: Call, reply: Reply, failed_states: list[str]) -> _Ended:
-    """Say how a function failed, without a word of its return, which can quote pillar."""
-    see = f"see job {reply.jid}"
-    if reason := why_it_did_not_start(call.function, reply):
-        return _Ended(f"{call.function} {reason}; {see}")
-    fault = "failed"
-    if failed_states:
-        fault = f"failed in {some(failed_states)}"
-    elif reply.value is False:
-        fault = "returned False"
-    return _Ended(f"{call.function} {fault}; {see}", suspects_push=True)
+def _undelivered(function: str, reply: Reply) -> _Ended:
+    return _Ended(f"could not deliver saltutil-wait: {function} failed", jid=reply.jid)

@@ -66,19 +66,6 @@ def met_a_state_run(reply: Reply) -> bool:
     )
 
 
-def why_it_did_not_start(function: str, reply: Reply) -> str | None:
-    """Recognise Salt's own refusals to run a function. None if it may have run."""
-    if is_unavailable(function, reply):
-        return "is not available: check its name"
-    if met_a_state_run(reply):
-        return "did not start, because another state run was going on"
-    # Salt says "Passed invalid arguments" of any TypeError, so that alone is no sign of a typo.
-    keywords = f"ERROR executing '{function}': The following keyword arguments are not valid"
-    if str(reply.value).startswith(keywords):
-        return "does not take these arguments"
-    return None
-
-
 def may_sync(options: object, form: str, name: str) -> bool:
     """Tell whether the whitelist and the blacklist among a minion's *options* let a module in."""
 
@@ -90,23 +77,6 @@ def may_sync(options: object, form: str, name: str) -> bool:
     if form in whitelist and not names_it(whitelist):
         return False
     return not names_it(mapping_under(options, "extmod_blacklist"))
-
-
-def count_states(value: object) -> dict[str, object] | None:
-    """Sum up the return of a state run. None if *value* is anything else."""
-    if not isinstance(value, Mapping) or not value:
-        return None
-    if not all("_|-" in str(tag) and isinstance(value[tag], Mapping) for tag in value):
-        return None
-    in_order = sorted(value, key=lambda tag: value[tag].get("__run_num__", 0))
-    failed = [tag for tag in in_order if value[tag].get("result") is False]
-    ids = [str(value[tag].get("__id__") or tag.split("_|-")[1]) for tag in failed]
-    return {
-        "succeeded": len(value) - len(failed),
-        "changed": sum(bool(state.get("changes")) for state in value.values()),
-        "failed": len(failed),
-        "failed_ids": list(dict.fromkeys(ids)),
-    }
 
 
 def mapping_under(outer: object, key: str) -> Mapping[str, object]:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from ._rollout_arguments import Share
 from ._rollout_plan import Outcome, Status
 from ._rollout_replies import mapping_under, names_under, some
 
@@ -48,6 +49,7 @@ class Report:
 
     def __init__(self) -> None:
         self.test = False
+        self.max_down = Share(0)
         self.outcomes: Mapping[str, Outcome] = {}
         # By minion, all that has changed there, also if it has failed afterwards.
         self.changes: Mapping[str, Mapping[str, object]] = {}
@@ -56,13 +58,14 @@ class Report:
         self.release = ""  # Of the saltutil-wait that the master has synced.
         self.master_refused = False
         self.broken_on_master: Sequence[str] = ()
+        self.without_record: list[str] = []  # Those that have no record of a good rollout.
         self.revisions: list[dict[str, object]] = []
         self.warnings: list[str] = []
         self.stopped: str | None = None
         self.error: str | None = None
 
     def result(self) -> Result:
-        """Build the result. It is a success only if there are minions and each one ended well."""
+        """Build the result. In a success, some minions ended well, and any others may be down."""
         good: Status = "pending" if self.test else "live"
         groups: dict[Status, dict[str, Outcome]] = {status: {} for status in _WORDS}
         for minion, outcome in self.outcomes.items():
@@ -72,7 +75,9 @@ class Report:
         if not groups["not_tried"] and not groups["unfinished"]:
             self.stopped = None  # Closing the window has stopped nothing.
 
-        retcode = int(bool(self.error) or len(groups[good]) < len(self.outcomes))
+        excused = min(self._down(), self.max_down.of(len(self.outcomes)))
+        ended_well = groups[good] and len(groups[good]) + excused == len(self.outcomes)
+        retcode = int(bool(self.error) or not ended_well)
         result: Result = {
             "retcode": retcode,
             "exit_code": retcode,  # The salt.parallel_runners state reads only this one.
@@ -86,15 +91,21 @@ class Report:
         }
         result[good] = {minion: outcome.report for minion, outcome in groups[good].items()}
         for status in ("unfinished", "no_answer", "failed"):
-            result[status] = {minion: outcome.cause for minion, outcome in groups[status].items()}
+            result[status] = {minion: each.explained() for minion, each in groups[status].items()}
         if self.then is not None:
             result["then"] = self.then
         return result
+
+    def _down(self) -> int:
+        return sum(outcome.is_down for outcome in self.outcomes.values())
 
     def _summary(self, groups: Groups, good: Status) -> list[str]:
         lines = []
         if self.outcomes:
             lines.append(_headline(groups, good, len(self.outcomes)))
+        if self._down() and self.max_down.number:
+            allowed = self.max_down.of(len(self.outcomes))
+            lines.append(f"Down: {self._down()}, and max_down allows {allowed}")
         if changes := _changes(self.master, self.release):
             lines.append(f"Master: {changes}")
         lines += self._losses()
@@ -105,6 +116,11 @@ class Report:
             broken.update(names_under(outcome.report, "broken"))
         if broken:
             lines.append(f"Broken, but no loss: {some(sorted(broken))}")
+        if self.without_record:
+            lines.append(
+                "No record of an earlier rollout, so judged against the modules it held: "
+                + some(self.without_record, _NAMES_IN_THE_SUMMARY)
+            )
         if self.test and self.then is not None:
             lines.append("Then: not run, because of test=True")
         lines += [f"Warning: {warning}" for warning in self.warnings]
@@ -157,7 +173,7 @@ class Report:
 def line(minion: str, outcome: Outcome, then: Sequence[Mapping[str, object]] = ()) -> str:
     """Describe how one minion ended. *then* has the records of its functions."""
     if outcome.report is None:
-        return f"{minion}: {_WORDS[outcome.status]}: {outcome.cause}"
+        return f"{minion}: {_WORDS[outcome.status]}: {outcome.explained()}"
     changes = _changes(outcome.report)
     if outcome.status == "pending":
         if changes:
@@ -235,8 +251,12 @@ def _troubles(groups: Groups) -> list[str]:
         by_cause = collections.defaultdict(list)
         for minion, outcome in groups[status].items():
             by_cause[outcome.cause].append(minion)
-        for cause, minions in by_cause.items():
+        for minions in by_cause.values():
             limit = _NAMES_IN_THE_SUMMARY if status == "not_tried" else len(minions)
             lines.append(f"{_WORDS[status].capitalize()}: {some(minions, limit)}")
-            lines += [f"    {text}" for text in cause.splitlines()]
+            first = groups[status][minions[0]]
+            text = first.explained()
+            if first.jid and len(minions) > 1:
+                text += f" of {minions[0]}"
+            lines += [f"    {each}" for each in text.splitlines()]
     return lines

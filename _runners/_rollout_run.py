@@ -1,7 +1,7 @@
 """One rollout from start to end.
 
 The steps: check the caller and the arguments; call the roll; bring the master up to date; take
-each minion through its plan; check ``commit`` against the environments that the minions have used.
+each minion through its plan; check that some minion was served each ``commit``.
 """
 
 from __future__ import annotations
@@ -102,6 +102,7 @@ class _Rollout:
         fleet = self._fleet
         report = self._report
         report.test = self._settings.test
+        report.max_down = self._settings.max_down
         try:
             # Behind a syndic are minions that the master cannot list.
             if fleet.window.total or self._master.opts["order_masters"]:
@@ -134,6 +135,9 @@ class _Rollout:
         report.broken_on_master = self._master.broken
         report.warnings += self._master.warnings
         report.changes = {minion: plan.changes.report() for minion, plan in fleet.plans.items()}
+        report.without_record += sorted(
+            name for name in fleet.plans if fleet.plans[name].lacks_record
+        )
         if self._settings.then:
             report.then = {minion: plan.then for minion, plan in fleet.plans.items()}
 
@@ -167,15 +171,16 @@ class _Rollout:
                 "down"
             )
         uses = [plan.use for plan in fleet.plans.values() if plan.use]
-        # A minion that has not said what it uses may be the one, and fails the rollout anyway.
-        if uses and len(uses) == fleet.window.total:
+        # One that has failed to say what it uses may be the one, and fails the rollout anyway.
+        # One that is down does not count: with max_down, the commit would go unchecked.
+        if uses and len(uses) == fleet.window.total - len(fleet.window.absent):
             self._master.check_commits(set(uses))
 
     def _has_another_master(self, minion: str) -> bool:
         return (
             minion in self._fleet.behind_syndics
             or len(self._fleet.plans[minion].masters) > 1
-            or bool(self._master.opts.get("cluster_peers"))
+            or minion in self._fleet.at_peers
         )
 
     def _progress(self, minion: str, outcome: Outcome, window: Window) -> None:

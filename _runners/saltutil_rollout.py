@@ -62,9 +62,13 @@ def rollout(*args: object, **kwargs: object) -> dict[str, object]:
     max_failures
         Start no more minions once this many have failed. By default, go on to the end.
 
+    max_down : 0
+        How many minions may miss the ping without failing the rollout: a number, or a percentage
+        of those that are targeted.
+
     commit
-        A commit's hash, or a list of them. Each must be in what gitfs or git_pillar serves to
-        at least one of the minions.
+        A commit's hash, or a list of them. A minion that takes an environment from that commit's
+        repository, through gitfs or git_pillar, fails unless it is served the commit.
 
     expect
         One condition or a list, as for ``saltutil.sync_all``, that must hold on each minion.
@@ -80,7 +84,8 @@ def rollout(*args: object, **kwargs: object) -> dict[str, object]:
         Seconds for each minion's ``then`` functions, or 0 for no limit.
 
     test : False
-        Update the master, but only report the pillar, grains and modules that would change.
+        Only report the pillar, grains and modules that would change. The master fetches, and has
+        the pushed modules until the dry run ends.
 
     CLI Example:
 

@@ -16,6 +16,14 @@ class Served(NamedTuple):
 
     environments: list
     with_override: tuple = ("base",)
+    sources: tuple = ()  # Pairs of an SLS's name and its source.
+    rollout_id: str = "one"
+
+    def sls(self, saltenvs, name):
+        return dict(self.sources).get(name)
+
+    def withheld_commit(self, use):
+        return "abcdef0" if "pinned" in use.saltenvs else None
 
     def has(self, saltenv, path):
         return saltenv in self.with_override

@@ -6,7 +6,7 @@ import pytest
 import salt.utils.args
 from salt.exceptions import SaltInvocationError
 
-from _runners._rollout_arguments import Batch, Call, parse
+from _runners._rollout_arguments import Call, Share, parse
 
 NODEGROUPS = {"web": "G@role:web or N@edge", "edge": ["edge1", "edge2"], "db": "db*"}
 
@@ -25,8 +25,8 @@ def typed(line):
         ("a,b tgt_type=list", "target", ["a", "b"]),
         ("'[a, 7]' tgt_type=list", "target", ["a", "7"]),
         ("'[007, 1.10, no]' tgt_type=list", "target", ["007", "1.10", "no"]),
-        ("a batch=10%", "batch", Batch(10, is_percentage=True)),
-        ("a batch='\"3\"'", "batch", Batch(3)),
+        ("a batch=10%", "batch", Share(10, is_percentage=True)),
+        ("a batch='\"3\"'", "batch", Share(3)),
         ("a test=true", "test", True),
         ("a test=No", "test", False),
         ("a timeout=0.5", "timeout", 0.5),
@@ -65,6 +65,7 @@ def test_accepted(line, name, value):
         ("a tgt_type=regex", "tgt_type must"),
         *((f"a batch={bad}", "batch must") for bad in ("", 0, -1, 1.5, "0%", "101%", "True")),
         *((f"a timeout={bad}", "timeout must") for bad in (-1, "soon", "nan", "True")),
+        *((f"a max_down={bad}", "max_down must") for bad in (-1, 1.5, "101%", "True")),
         *((f"a max_failures={bad}", "max_failures must") for bad in (0, "10%", "True")),
         *((f"a commit={bad}", "commit must") for bad in ("", "main", "abc")),
         ("a saltenv=", "saltenv must"),

@@ -55,6 +55,7 @@ class Run:
         """*signs* answers a check, by its function and the time. None stands for silence."""
         answers = list(answers)
         self.jobs = []
+        self.args = []
 
         def answer(minion, call):
             if call == PING:
@@ -63,6 +64,7 @@ class Run:
                 sign = signs(call.function, bus.time)
                 return None if sign is None else Answer(sign)
             self.jobs.append({"function": call.function.removeprefix("saltutil."), **call.kwargs})
+            self.args.append(call.args)
             return answers.pop(0)
 
         bus = SimulatedBus(["m"], answer)
@@ -157,6 +159,18 @@ def test_a_minion_that_keeps_only_the_states_out_gets_the_rest():
 def test_a_download_that_fails_is_not_put_in_place():
     run = Run([REFUSED, IS_STOCK, options(), DONE, DONE, Answer("")])
     assert "could not deliver saltutil-wait: cp.get_file failed" in run.outcome.cause
+
+
+def test_rollouts_that_deliver_at_once_do_not_fail_each_other():
+    def deliver(rollout_id, *rest):
+        served = TWO_ENVIRONMENTS._replace(rollout_id=rollout_id)
+        return Run([REFUSED, IS_STOCK, options(), *[DONE] * 3, *rest], served)
+
+    winner = deliver("one", DONE, IS_CURRENT, IDLE)
+    loser = deliver("two", REFUSED, IS_CURRENT, IS_CURRENT, IDLE)
+    assert (winner.outcome.status, loser.outcome.status) == ("live", "live")
+    assert winner.args[6][0] != loser.args[6][0]
+    assert "file.move failed" in deliver("three", REFUSED, IS_STOCK).line
 
 
 def test_a_stock_minion_is_left_alone_if_the_master_has_nothing_to_give_it():
@@ -273,7 +287,7 @@ def test_a_dry_run_fails_where_expect_would():
             Answer("'app.check' is not available.", ok=False),
             "app.check is not available: check its name",
         ),
-        (Answer(states(good=True, bad=False)), "app.check failed in bad"),
+        (Answer(states(good=True, bad=False)), "app.check failed in state 2 of the run"),
     ],
 )
 def test_a_function_of_then_that_fails_skips_the_rest_and_is_not_quoted(answer, cause):
@@ -302,6 +316,26 @@ def test_a_minion_that_dies_during_then_is_noticed():
     run = Run([IDLE, None], signs=lambda _, time: time < 200 or None, then="state.apply")
     assert run.outcome.status == "no_answer"
     assert 200 < run.seconds < 225
+
+
+def test_a_minion_whose_checks_queue_behind_its_job_is_awaited():
+    limited = Answer(details(queues_jobs=True))
+
+    def run(answer, **arguments):
+        return Run([limited, answer], signs=lambda *_: None, then="app.slow", **arguments)
+
+    assert run(Answer(True, seconds=3000)).outcome.status == "live"
+    assert run(Answer(True, seconds=5000), then_timeout=6000).outcome.status == "live"
+    dead = run(None)
+    assert dead.outcome.status == "no_answer"
+    assert 3600 < dead.seconds < 3800
+
+
+def test_a_minion_that_is_not_served_the_commit_runs_nothing():
+    pinned = details()
+    pinned["code"]["digests"] = {"pinned": "new"}
+    run = Run([Answer(pinned)], commit="abcdef0", then="state.apply")
+    assert run.line.startswith("m: failed: it is not served commit abcdef0, from saltenv pinned")
 
 
 def test_a_state_run_that_meets_another_is_queued_within_then_timeout():

@@ -7,7 +7,7 @@ import pytest
 import salt.config
 
 from _runners import _rollout_run as run
-from _runners._rollout_fleet import RollCall
+from _runners._rollout_fleet import Bus, RollCall
 from _runners._rollout_master import _by_id_alone
 from tests.lab.simulation import (
     ONE_ENVIRONMENT,
@@ -156,3 +156,48 @@ def test_a_release_that_may_have_missed_a_move_is_named(roll_out, master):
     assert result["warning"].startswith("b may have moved to another environment")
     upgraded = details(["tier"], ["modules.saltutil"], follows_top=False)
     assert roll_out(lambda _: Answer(upgraded))["warning"] is None
+
+
+@pytest.mark.parametrize(("max_down", "retcode"), [(0, 1), (1, 0), ("49%", 1), ("50%", 0)])
+def test_max_down_excuses_that_many_missed_pings(roll_out, master, max_down, retcode):
+    pings = {"a": Answer(True)}
+    result = roll_out(lambda _: Answer(details()), pings.get, {"max_down": max_down})
+    assert (result["retcode"], list(result["no_answer"])) == (retcode, ["b"])
+    assert "Did not answer: b" in result["summary"]
+    master.check_commits.assert_called_once()
+
+
+def test_max_down_excuses_neither_a_later_silence_nor_a_fleet_that_is_all_down(roll_out):
+    anything = {"max_down": "100%"}
+    assert roll_out({"a": Answer(details())}.get, arguments=anything)["retcode"] == 1
+    assert roll_out(None, lambda _: None, anything)["retcode"] == 1
+
+
+def test_minions_with_one_cause_share_a_line_whatever_their_jobs(roll_out):
+    answers = iter([Answer(details()), Answer(False)] * 2)
+    result = roll_out(lambda _: next(answers), arguments={"then": "app.check"})
+    assert result["failed"]["b"] == "app.check returned False; see job 5"
+    assert result["summary"].endswith("Failed: a, b\n    app.check returned False; see job 3 of a")
+
+
+def test_a_missing_record_is_in_the_summary_and_no_warning(roll_out):
+    result = roll_out({"a": Answer(details()), "b": Answer(details(has_record=False))}.get)
+    assert result["summary"].endswith("so judged against the modules it held: b")
+    assert (result["retcode"], result["warning"]) == (0, None)
+
+
+def test_in_a_cluster_only_the_minions_of_a_peer_are_named(roll_out, master, monkeypatch):
+    master.opts = {**master.opts, "cluster_peers": ["peer"]}
+    send = SimulatedBus.send
+
+    def through_the_cluster(bus, seconds, heard):
+        data = {"jid": heard.jid, "id": heard.minion, "fun": "f", "retcode": 0}
+        data["return"] = heard.value
+        if heard.minion == "b":
+            data["__peer_id"] = "peer"
+        reader = mock.Mock(_opts=master.opts, _functions={"f"})
+        reader._heard.put = lambda kept: send(bus, seconds, kept)
+        Bus._keep(reader, f"salt/job/{heard.jid}/ret/{heard.minion}", data)
+
+    monkeypatch.setattr(SimulatedBus, "send", through_the_cluster)
+    assert roll_out(lambda _: Answer(details()))["warning"].startswith("b took pillar from")
