@@ -104,7 +104,7 @@ def parse(
         "expect": lambda value: _expect(value, nodegroups or {}),
         "then": _then,
         "then_timeout": lambda value: _seconds("then_timeout", value),
-        "test": _test,
+        "test": lambda value: flag("test", value),
     }
     checked = {name: readers[name](value) for name, value in given.items()}
     return Settings(target, tgt_type, **checked)
@@ -289,7 +289,13 @@ def _call(name: object, arguments: object) -> Call:
     return Call(function, args, kwargs)
 
 
-def _test(value: object) -> bool:
+def flag(name: str, value: object) -> bool:
     if _text(value).lower() not in _FLAGS:
-        raise SaltInvocationError("test must be true, false, yes, no, 1 or 0")
+        raise SaltInvocationError(f"{name} must be true, false, yes, no, 1 or 0")
     return _FLAGS[_text(value).lower()]
+
+
+def master_option(opts: Mapping[str, Any], key: str) -> object:
+    """Look ``saltutil.<key>`` up, flat or nested."""
+    flat = opts.get(f"saltutil.{key}")
+    return (opts.get("saltutil") or {}).get(key) if flat is None else flat

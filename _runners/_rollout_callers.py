@@ -17,7 +17,7 @@ from typing import Any
 import salt.utils.reactor
 from salt.exceptions import SaltInvocationError
 
-from ._rollout_arguments import names_in
+from ._rollout_arguments import master_option, names_in
 
 _LOST_NAMES = "If that is the master's own user, it admits every caller whose name Salt has lost"
 
@@ -58,9 +58,7 @@ def _is_the_reactor() -> bool:
 
 
 def _is_listed(opts: Mapping[str, Any], key: str, caller: str) -> bool:
-    option = f"saltutil.{key}"
-    value = opts.get(option) or (opts.get("saltutil") or {}).get(key) or []
-    patterns = names_in(option, value, at_least=0)
+    patterns = names_in(f"saltutil.{key}", master_option(opts, key) or [], at_least=0)
     if not _is_the_reactor():
         # Whoever lists this name means the reactor, and not an eauth user who has taken it.
         patterns = [pattern for pattern in patterns if pattern != "Reactor"]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import concurrent.futures
 import contextlib
+import fcntl
 import functools
 import glob
 import hashlib
@@ -29,15 +31,18 @@ import salt.utils.stringutils
 from salt.exceptions import CommandExecutionError, SaltInvocationError, SaltRunnerError
 
 from . import _rollout_git as git
-from ._rollout_arguments import Call, Settings, expand_nodegroups
+from ._rollout_arguments import Call, Settings, expand_nodegroups, flag, master_option
 from ._rollout_fleet import RollCall
 from ._rollout_plan import Use
 from ._rollout_replies import some
+from ._rollout_workers import Workers
 
 _DIGESTS_IN_A_JOB = 4
 _GIT_LOCK_SECONDS = 120
 # For the master's own sync. It ends the trial of a module that hangs as it loads.
 _SYNC_SECONDS = 300
+# How many pillars one process compiles, within that same time, to see which code they use.
+_PILLARS_IN_A_PROCESS = 25
 # A list that has been locked for longer was left by a process that died.
 _LIST_LOCK_SECONDS = 30
 # Not test.ping, which 3008 also sends to a minion's resources. They run no sync.
@@ -45,9 +50,12 @@ _PING = Call("saltutil.find_job", ["0"])
 _TARGETS_BY_DATA = ("grain", "grain_pcre", "ipcidr", "pillar", "pillar_pcre")
 # The one file of the execution modules that the runner uses.
 _ENGINE = "_saltutil_sync_master"
-_INTERFACE = 2
+_INTERFACE = 3
 # The module types whose stock sync function is not named after their folder.
 _FOLDERS = {"proxymodules": "proxy", "eauth_tokens": "tokens"}
+
+
+Uninterrupted = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class Refusal(SaltRunnerError):  # type: ignore[misc]
@@ -76,10 +84,15 @@ class Master:
         self.revisions: list[dict[str, object]] = []
         self.changes: dict[str, list[str]] = {"synced": [], "removed": []}
         self.broken: list[str] = []  # Its modules that raise as they load, and cost it nothing.
+        self.left_out: list[str] = []  # The minions' modules that cannot load on this machine.
+        self.lacks_record = False
         self.warnings: list[str] = []
         self.served: Served
         self._settings = settings
         self._sync = self._engine.MasterSync(self._local_opts, _forms(stock_functions))
+        keeps = master_option(opts, "keep_last_good")
+        self._sync.refuses = keeps is None or flag("saltutil.keep_last_good", keeps)
+        self._dry_runs_turn = contextlib.ExitStack()
         self._remotes: list[git.Remote] = []
         self._pillar_cache: _PillarCache
         # Not by a target that matches everything: after 3008.6 that names the resources too.
@@ -110,8 +123,11 @@ class Master:
         """Name the syndics that have ever returned a job here, and still have a key."""
         return {key for key in self._keys if os.path.exists(f"{self.opts['syndic_dir']}/{key}")}
 
-    def prepare(self) -> None:
-        """Return once the master serves, and compiles pillar with, all that was pushed before."""
+    def prepare(self, uninterrupted: Uninterrupted = contextlib.nullcontext) -> None:
+        """Return once the master serves, and compiles pillar with, all that was pushed before.
+
+        Its modules change only inside *uninterrupted*: half an install could not be undone.
+        """
         opts = self.opts
         lock_seconds = math.ceil(self._settings.timeout or _GIT_LOCK_SECONDS)
         self._remotes = git.fetch_all(opts, lock_seconds)
@@ -123,20 +139,28 @@ class Master:
             server.update(back=others)
         clear_file_lists(opts, server)
         self.served = Served(server, self._digest, self._withheld_commit)
-        self._sync_own_modules()
+        if self._settings.test:
+            self._dry_runs_turn.enter_context(_one_dry_run_at_a_time(opts))
+        self._sync_own_modules(uninterrupted)
+        if not any(self.changes.values()):
+            self._dry_runs_turn.close()
         for saltenv in (self._settings.saltenv or "base").split(","):
             self.served.learn(saltenv)
         self._pillar_cache = _PillarCache(opts, self._keys)
 
-    def undo_dry_run(self, minions: Collection[str]) -> None:
-        """Take back the modules of a dry run that has failed. They may be what broke the pillar."""
-        if self._sync.undo():
-            self.changes = {"synced": [], "removed": []}
-            self.warnings = ["the dry run failed, so the master has its earlier modules again"]
-            # Salt also caches a pillar that has failed to render.
-            cache = _PillarCache(self.opts, self._keys)
-            for minion in minions:
-                cache.clear(minion)
+    def undo_dry_run(self) -> None:
+        """Take back the modules that a dry run has put in place for the workers to compile with."""
+        if not any(self.changes.values()):
+            return
+        if not self._sync.undo():
+            self.warnings.append(
+                "another sync changed the master's modules during the dry run, so they stay as "
+                "that one left them"
+            )
+        # Any minion may have had its pillar compiled, and cached, in the meantime.
+        cache = _PillarCache(self.opts, self._keys)
+        for minion in self._keys:
+            cache.clear(minion)
 
     def release(self) -> str:
         """Name the release among the master's synced modules. Under pip, there may be none."""
@@ -147,7 +171,8 @@ class Master:
         return found[1] if found else ""
 
     def close(self) -> None:
-        self._sync.close()
+        with self._dry_runs_turn:
+            self._sync.close()
 
     def check_commits(self, uses: Collection[Use] | None) -> None:
         """Raise unless each ``commit`` is served to one of *uses*, or with None to anybody."""
@@ -177,20 +202,65 @@ class Master:
                 return commit
         return None
 
-    def _sync_own_modules(self) -> None:
-        try:
-            self._sync.run(_SYNC_SECONDS, dry_run=self._settings.test)
-        except CommandExecutionError as exc:
-            raise Refusal(str(exc)) from exc
-        finally:
-            self.changes = {"synced": self._sync.synced, "removed": self._sync.removed}
-        self.broken = self._sync.broken
-        if stale := _imported_helpers(self.opts["extension_modules"], self._sync.replaced):
-            self.warnings.append(
-                f"{some(stale)} changed, and the master's workers keep the old code of what they "
-                "have loaded with 'import'. If pillar depends on it, restart the master and roll "
-                "out again"
+    def _sync_own_modules(self, uninterrupted: Uninterrupted) -> None:
+        sync = self._sync
+        workers = Workers(self.opts)
+        workers.note_live_files()
+        stale: list[str] = []
+
+        def before_install() -> None:
+            self._refuse_what_pillar_would_lack()
+            stale[:] = self._used_by_pillar(sync.after, "imported", workers.outdated(sync.after))
+            # A real rollout installs first, or the restart would bring the old code again.
+            if stale and self._settings.test:
+                raise _needs_a_restart(stale, "Roll out, restart the master, and roll out again")
+            installing.enter_context(uninterrupted())
+
+        with contextlib.ExitStack() as installing:
+            try:
+                sync.run(_SYNC_SECONDS, self._settings.test, before_install)
+            except CommandExecutionError as exc:
+                raise Refusal(str(exc)) from exc
+            finally:
+                self.changes = {"synced": sync.synced, "removed": sync.removed}
+                self.lacks_record = sync.lacks_record
+            workers.note_live_files()
+        self.broken = sync.broken
+        self.left_out = [f"_{path} {why}" for path, why in sorted(sync.left_out.items())]
+        if stale:
+            raise _needs_a_restart(stale, "Restart the master, and roll out again")
+
+    def _refuse_what_pillar_would_lack(self) -> None:
+        sync = self._sync
+        lost = {path for path in sync.left_out if os.path.exists(os.path.join(sync.before, path))}
+        if sync.refuses and (needed := self._used_by_pillar(sync.before, "loaded", lost)):
+            faults = [f"_{path} {sync.left_out[path]}" for path in needed]
+            raise Refusal(
+                f"pillar calls a module that would not load on the master: {'; '.join(faults)}. So "
+                f"the master keeps the modules that it had. Give its user '{self.opts['user']}' "
+                "what the module needs, or read that inside a function"
             )
+
+    def _used_by_pillar(self, folder: str, how: str, paths: set[str]) -> list[str]:
+        """Name some of *paths* that a targeted minion's pillar uses, if it uses any."""
+        if not paths:
+            return []
+        minions = sorted(self._keys.intersection(self.roll_call().expected))
+        size = _PILLARS_IN_A_PROCESS
+        groups = [minions[first : first + size] for first in range(0, len(minions), size)]
+
+        def used_by(group: list[str]) -> list[str]:
+            used = self._engine.used_by_pillar(self.opts, folder, group, _SYNC_SECONDS)
+            return sorted(paths.intersection(used[how]))
+
+        pool = concurrent.futures.ThreadPoolExecutor(self.opts["worker_threads"])
+        try:
+            return next(filter(None, pool.map(used_by, groups)), [])
+        except CommandExecutionError as exc:
+            names = some([f"_{path}" for path in sorted(paths)])
+            raise SaltRunnerError(f"could not tell whether pillar uses {names}: {exc}") from exc
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def _expected(self, target: str | list[str], tgt_type: str) -> set[str]:
         guess = _guess(self.opts, target, tgt_type)
@@ -200,6 +270,24 @@ class Master:
         if target != "*":
             expected -= self.syndics()
         return expected
+
+
+def _needs_a_restart(paths: list[str], advice: str) -> SaltRunnerError:
+    return SaltRunnerError(
+        f"pillar uses {some([f'_{path}' for path in paths])}, which has changed since the master "
+        f"started, and its workers keep the old code of what they have imported. {advice}"
+    )
+
+
+@contextlib.contextmanager
+def _one_dry_run_at_a_time(opts: dict[str, Any]) -> Iterator[None]:
+    """Wait for the lock. A second dry run would take the first one's modules for the master's."""
+    with open(os.path.join(opts["cachedir"], "saltutil-wait-dry-run.lock"), "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough, if a fork has the file too.
 
 
 def _guess(opts: dict[str, Any], target: str | list[str], tgt_type: str) -> dict[str, list[str]]:
@@ -293,21 +381,6 @@ def _forms(stock_functions: Collection[str]) -> list[str]:
     prefix = "saltutil.sync_"
     kinds = {name.removeprefix(prefix) for name in stock_functions if name.startswith(prefix)}
     return sorted(_FOLDERS.get(kind, kind) for kind in kinds - {"all"})
-
-
-def _imported_helpers(folder: str, replaced: Collection[str]) -> list[str]:
-    """Name the replaced ``_utils`` files that some module imports, which Python does only once."""
-    helpers = [path for path in replaced if path.startswith("utils/")]
-    if not helpers:
-        return []
-    imported = set()
-    for path in pathlib.Path(folder).glob("[!.]*/**/*.py"):
-        source = path.read_text(errors="replace")
-        # The first name after each "from", and each name in a plain "import".
-        for clause in re.findall(r"^[ \t]*(?:from +(\w+)|import +(.+))", source, re.MULTILINE):
-            imported.update(re.findall(r"(?<![\w.])\w+", "".join(clause)))
-    names = [os.path.splitext(path)[0].replace("/", ".") for path in helpers]
-    return sorted(name for name in names if name.split(".")[1] in imported)
 
 
 class Served:

@@ -58,6 +58,7 @@ class Report:
         self.release = ""  # Of the saltutil-wait that the master has synced.
         self.master_refused = False
         self.broken_on_master: Sequence[str] = ()
+        self.left_out_on_master: Sequence[str] = ()
         self.without_record: list[str] = []  # Those that have no record of a good rollout.
         self.revisions: list[dict[str, object]] = []
         self.warnings: list[str] = []
@@ -107,7 +108,10 @@ class Report:
             allowed = self.max_down.of(len(self.outcomes))
             lines.append(f"Down: {self._down()}, and max_down allows {allowed}")
         if changes := _changes(self.master, self.release):
-            lines.append(f"Master: {changes}")
+            lines.append(
+                f"Master, for this dry run: {changes}" if self.test else f"Master: {changes}"
+            )
+        lines += [f"Left out on the master: {each}" for each in self.left_out_on_master]
         lines += self._losses()
         lines += self._restarts()
         lines += self._states()

@@ -99,6 +99,13 @@ class _Rollout:
         self._fleet = Fleet(settings, bus, _waits(master.opts), master.roll_call(), self._progress)
 
     def run(self, interrupt: _Interrupt) -> None:
+        try:
+            self._roll_out(interrupt)
+        finally:
+            with interrupt.held_back():
+                self._conclude()
+
+    def _roll_out(self, interrupt: _Interrupt) -> None:
         fleet = self._fleet
         report = self._report
         report.test = self._settings.test
@@ -106,7 +113,7 @@ class _Rollout:
         try:
             # Behind a syndic are minions that the master cannot list.
             if fleet.window.total or self._master.opts["order_masters"]:
-                self._master.prepare()
+                self._master.prepare(interrupt.held_back)
                 interrupt.at_once = False
                 fleet.run(self._start, lambda: interrupt.asked)
                 interrupt.at_once = True
@@ -124,15 +131,20 @@ class _Rollout:
             fleet.abandon("interrupted")
         elif report.error:
             fleet.abandon("there was an error on the master")
+
+    def _conclude(self) -> None:
+        fleet = self._fleet
+        report = self._report
         report.outcomes = fleet.window.final_outcomes()
         report.stopped = fleet.window.closed_because
-        statuses = {outcome.status for outcome in report.outcomes.values()}
-        if self._settings.test and ("failed" in statuses or "pending" not in statuses):
-            self._master.undo_dry_run(fleet.plans)
         report.revisions = self._master.revisions
         report.master = self._master.changes
         report.release = self._master.release()
+        if self._settings.test:
+            self._master.undo_dry_run()
         report.broken_on_master = self._master.broken
+        report.left_out_on_master = self._master.left_out
+        report.without_record = ["the master"] if self._master.lacks_record else []
         report.warnings += self._master.warnings
         report.changes = {minion: plan.changes.report() for minion, plan in fleet.plans.items()}
         report.without_record += sorted(
@@ -225,6 +237,18 @@ class _Interrupt:
     def __init__(self) -> None:
         self.asked = False
         self.at_once = True
+        self._is_held_back = False
+
+    @contextlib.contextmanager
+    def held_back(self) -> Iterator[None]:
+        """Let no signal cut a change to the master's modules short, not even a second one."""
+        self._is_held_back = True
+        try:
+            yield
+        finally:
+            self._is_held_back = False
+        if self.asked and self.at_once:
+            raise KeyboardInterrupt
 
     @contextlib.contextmanager
     def handled(self) -> Iterator[_Interrupt]:
@@ -240,7 +264,7 @@ class _Interrupt:
     def _handle(self, number: int, frame: object) -> None:
         again = self.asked
         self.asked = True
-        if again or self.at_once:
+        if (again or self.at_once) and not self._is_held_back:
             raise KeyboardInterrupt
 
 

@@ -256,11 +256,48 @@ def test_then_checks_each_minion_before_the_next_starts(site, tmp_path):
     ((failed, calls),) = result["then"].items()
     assert [call["passed"] for call in calls] == [True, False, None]
     assert calls[1]["states"] == {"succeeded": 1, "changed": 1, "failed": 1, "failed_ids": ["bad"]}
-    assert result["failed"] == {failed: f"state.apply failed in bad; see job {calls[1]['jid']}"}
+    cause = "state.apply failed in bad (test.fail_without_changes) of SLS checked"
+    assert result["failed"] == {failed: f"{cause}; see job {calls[1]['jid']}"}
     assert sorted([failed, *result["not_tried"]]) == site.ids
     assert "The master still serves this push" in result["summary"]
     assert (tmp_path / "out").read_text().strip() == SECRET
     assert SECRET not in json.dumps(result)
+
+
+@pytest.mark.one_line(3007)
+def test_a_state_run_fails_with_its_cause_and_no_value_or_if_it_applies_nothing(site):
+    master = site.master
+    first, second = site.minions
+    master.pillar(key=SECRET)
+    master.write("named.sls", "{{ pillar.key }}: test.fail_without_changes")
+    master.write("unrendered/init.sls", "{{ pillar.key }}: [")
+    named = site.roll("*", "then={state.apply: [named]}", "batch=1")
+    cause = "state.apply failed in state 1 (test.fail_without_changes) of SLS named; see job"
+    assert f"Failed: {first.id}, {second.id}\n    {cause}" in named["summary"]
+
+    master.write("top.sls", {"base": {"*": ["unrendered"]}})
+    first.call("state.disable", "highstate")
+    try:
+        highstate = site.roll("*", "then=state.apply")
+    finally:
+        master.write("top.sls", TOP)
+        first.call("state.enable", "highstate")
+    assert "applied nothing, because state.disable" in highstate["failed"][first.id]
+    assert "SLS unrendered did not render" in highstate["failed"][second.id]
+    assert SECRET not in json.dumps([named, highstate])
+
+
+@pytest.mark.one_line(3006)
+def test_a_minion_that_runs_one_job_at_a_time_is_awaited(site):
+    master = site.master
+    minion = master.lab.minion(master, process_count_max=1).start()
+    # It outlasts the first check, and the time that this has for an answer.
+    seconds = master.config["timeout"] + master.config["gather_job_timeout"] + 2
+    try:
+        assert list(site.live(minion.id, f"then={{test.sleep: [{seconds}]}}")) == [minion.id]
+    finally:
+        minion.kill()
+        (master.root / "pki/minions" / minion.id).unlink()
 
 
 @pytest.mark.one_line(3007)
@@ -392,7 +429,7 @@ def test_bad_input_exits_non_zero_and_touches_nothing(site):
 
 
 @pytest.mark.one_line(3006)
-def test_a_dry_run_reports_what_is_pending_and_changes_no_minion(site):
+def test_a_dry_run_reports_what_is_pending_and_changes_nothing(site, tmp_path):
     minion = site.minions[1]
     site.live(minion.id)
     site.master.pillar(dry=SECRET)
@@ -405,7 +442,22 @@ def test_a_dry_run_reports_what_is_pending_and_changes_no_minion(site):
     assert minion.call("probe.pillar", "dry") is None
     assert not (minion.extmods / "modules/dry.py").exists()
 
+    # The pillar is predicted with the pushed module, which no later compile gets.
     site.master.write("app.sls", "dry: {{ salt['dry.here']() }}", tree="pillar")
+    site.live(minion.id)
+    site.master.write("_modules/dry.py", "def here(): return 'pushed'")
+    assert site.roll(minion.id, "test=true")["pending"][minion.id]["pillar"] == ["dry"]
+    on_master = pathlib.Path(site.master.opts["extension_modules"], "modules/dry.py")
+    assert "pushed" not in on_master.read_text()
+    with site.gate(minion.id, tmp_path) as reached:
+        command = rollout(site.master, minion.id, "test=true")
+        reached()
+        assert "pushed" in on_master.read_text()
+        command.process.send_signal(signal.SIGINT)
+        assert command.result().value["stopped"] == "interrupted"
+        assert "pushed" not in on_master.read_text()
+    until(lambda: not minion.call("saltutil.running"), "the job to end")
+
     site.master.write("_modules/dry.py", "def here(): return 1 / 0")
     try:
         result = site.roll(minion.id, "test=true")
@@ -507,7 +559,7 @@ def test_a_push_goes_live_from_git_and_a_new_branch_is_served(fleet):
     commit = fleet.release("feature", "feature")
     unmerged = rollout(fleet.master, "*", f"commit={commit}").result()
     assert not unmerged.ok
-    assert "was it merged?" in unmerged.value["error"]
+    assert "was it merged?" in unmerged.value["failed"][minion.id]
     assert unmerged.value["revisions"][0]["environments"]["feature"] == commit
     rollout(fleet.master, "*", "saltenv=feature", f"commit={commit[:8]}").value()
     assert minion.call("feature.says") == ["one", "tower-one"]
@@ -607,8 +659,10 @@ def test_the_manuals_canary():
         fleet.push({"salt/top.sls": example("canary-top"), "salt/app.sls": "good: test.nop"})
         bad = {"salt/app.sls": "{{ 1 / 0 }}", "pillar/app.sls": "release: bad"}
         commit = fleet.push(bad, "dev")
-        result = rollout(fleet.master, canary.id, f"commit={commit}", "then=state.apply").result()
-        assert "state.apply failed" in result.value["failed"][canary.id]
+        result = rollout(fleet.master, "*", f"commit={commit}", "then=state.apply").result()
+        assert "state.apply failed: SLS app did not render" in result.value["failed"][canary.id]
+        assert f"it is not served commit {commit}" in result.value["failed"][other.id]
+        assert result.value["then"][other.id] == [{"function": "state.apply", "passed": None}]
         assert [state["__id__"] for state in other.call("state.apply").values()] == ["good"]
         assert canary.matches("I", "release:bad")
         assert other.matches("I", "release:none")
@@ -694,6 +748,28 @@ def test_the_masters_modules_get_a_minions_care():
             assert refused["not_tried"] == [minion.id]
         assert has_its_pillar()
         assert by_hand.exists()
+
+
+@pytest.mark.one_line(3008)
+def test_a_helper_that_the_workers_keep_fails_until_the_master_restarts():
+    with Lab() as lab:
+        master = lab.master(relay=False)
+        master.write("_utils/kit.py", "V = 'old'")
+        master.write("_modules/lookup.py", "import kit\ndef v(): return kit.V")
+        minion = lab.minion(started_with_runner(master).ready()).start()
+        rollout(master, "*").value()
+        master.write("app.sls", "key: {{ salt['lookup.v']() }}", tree="pillar")
+        minion.call("saltutil.refresh_pillar", wait=True)
+
+        master.write("_utils/kit.py", "V = 'new'")
+        for _ in range(2):
+            error = rollout(master, "*").result().value["error"]
+            assert re.fullmatch(r"pillar uses _utils/kit\.py, .* Restart the master, .*", error)
+        master.kill()
+        master.start()
+        minion.answers()
+        rollout(master, "*").value()
+        assert minion.call("match.pillar", "key:new") is True
 
 
 @pytest.mark.parametrize(

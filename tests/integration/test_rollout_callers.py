@@ -3,13 +3,18 @@
 import contextlib
 import getpass
 import json
+import os
+import shutil
+import subprocess
 
 import pytest
 import salt.runner
 import salt.utils.event
 import yaml
 
-from tests.lab import REPO, Lab, own_files
+from tests.lab import REPO, Lab, own_files, until
+from tests.lab.daemons import free_port, listening
+from tests.lab.fleet import recipe
 from tests.lab.manual import example
 
 OWN_USER = getpass.getuser()
@@ -22,6 +27,10 @@ def minion():
         master = lab.master(
             relay=False,
             runner_dirs=[str(REPO / "_runners")],
+            timeout=3,  # With the next, how long a minion that is down is awaited.
+            gather_job_timeout=3,
+            netapi_enable_clients=["runner"],
+            rest_cherrypy={"host": "127.0.0.1", "port": free_port(), "disable_ssl": True},
             sharedsecret="lab",
             external_auth={"sharedsecret": {"*": [{"@runner": ["saltutil.*", "state.*"]}]}},
             peer_run={".*": ["saltutil.rollout"]},
@@ -113,3 +122,62 @@ def test_salt_run_needs_no_listing_and_keeps_to_the_acl_of_its_user(minion):
     result = as_ann()
     assert list(result["live"]) == [minion.id], result["summary"]
     assert "could not be published" in as_ann("then=test.ping")["failed"][minion.id]
+
+
+needs_a_shell = pytest.mark.skipif(
+    not all(map(shutil.which, ("bash", "curl", "jq"))), reason="the recipes need curl and jq"
+)
+
+
+def passes(script, folder, **environment):
+    shell = subprocess.run(
+        ["bash", "-c", script], cwd=folder, env={**os.environ, **environment}, timeout=120
+    )
+    return shell.returncode == 0
+
+
+@needs_a_shell
+@pytest.mark.one_line(3006)
+def test_the_manuals_recipe_for_salt_run(minion, tmp_path):
+    master = minion.master
+    launch = f"{master.lab.python} {REPO}/tests/lab/launch.py salt_run -c {master.conf}"
+
+    def runs(target, runner="saltutil.rollout", **environment):
+        script = recipe("ci-salt-run").replace("salt-run", launch).replace("5%", "50%")
+        script = script.replace("web*", target).replace("saltutil.rollout", runner)
+        return passes(script, tmp_path, **{**master.lab.environment, **environment})
+
+    assert runs(f"L@{minion.id},down")
+    assert list(json.loads((tmp_path / "rollout.json").read_text())["no_answer"]) == ["down"]
+    assert not runs("nobody")
+    assert not runs(minion.id, SUDO_USER="not-in-the-acl")
+    assert not runs(minion.id, runner="saltutil.not_installed")
+    assert not passes("salt-run() { :; }\n" + recipe("ci-salt-run"), tmp_path)
+
+
+@needs_a_shell
+@pytest.mark.one_line(3008)
+def test_the_manuals_recipe_for_salt_api(minion, tmp_path):
+    master = minion.master
+    port = master.config["rest_cherrypy"]["port"]
+    names = {"https://salt.example.com:8000": f"http://127.0.0.1:{port}", '"pam"': '"sharedsecret"'}
+
+    def runs(password="lab", **changes):
+        script = recipe("ci-salt-api")
+        for shown, real in {**names, "web*": minion.id, **changes}.items():
+            assert shown in script
+            script = script.replace(shown, real)
+        return passes(script, tmp_path, SALT_PASSWORD=password, no_proxy="127.0.0.1")
+
+    api = master.lab.spawn("salt_api", f"-c{master.conf}", output=subprocess.DEVNULL)
+    try:
+        until(lambda: listening("127.0.0.1", port), "salt-api")
+        assert runs()
+        assert not runs(password="wrong")
+        assert not runs(**{"ci-web": "ann"})
+        with rollouts(master) as ended:
+            assert not runs(**{"3600": "0.01"})
+            assert ended()[0] is None  # The rollout has gone on without its caller.
+    finally:
+        master.lab.end(api)
+    assert not runs()

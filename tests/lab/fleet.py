@@ -1,5 +1,8 @@
 """A master that takes its states and pillar from a local bare repository, and its minions."""
 
+import re
+import textwrap
+
 from .daemons import REPO, own_files, write
 from .routes import commit, run
 
@@ -17,6 +20,12 @@ def installer(master, command="install", from_clone=True):
 def rollout(master, *arguments):
     """Start ``salt-run saltutil.rollout --out=json``."""
     return master.command("salt_run", "saltutil.rollout", *arguments)
+
+
+def recipe(name):
+    """Return a shell script that the manual shows."""
+    page = (REPO / "docs/fleet.rst").read_text()
+    return textwrap.dedent(re.search(rf" +:name: {name}\n\n((?: .*\n)+)", page)[1])
 
 
 class Fleet:

@@ -3,8 +3,10 @@
 import contextlib
 import importlib
 import pathlib
+import re
 import runpy
 import sys
+import threading
 from unittest import mock
 
 import pytest
@@ -18,7 +20,7 @@ from _modules._saltutil_sync_source import Source
 from _runners import _rollout_master
 from _runners._rollout_arguments import parse
 from _runners._rollout_master import Master, Refusal
-from tests.lab import own_files
+from tests.lab import own_files, until
 from tests.lab.daemons import UNUSED_GRAINS, write
 from tests.lab.fleet import runner_files
 
@@ -35,6 +37,9 @@ class Site:
         self.opts = salt.config.master_config(None)
         self.opts.update(
             cachedir=str(root / "cache"),
+            pidfile=str(root / "pid"),
+            sock_dir=str(root / "run"),
+            pillar_roots={"base": [str(root / "pillar")]},
             pki_dir=str(root / "pki"),
             extension_modules=str(self.extmods),
             utils_dirs=[str(self.extmods / "utils")],
@@ -43,6 +48,21 @@ class Site:
             disable_grains=UNUSED_GRAINS,
         )
         (root / "pki/minions").mkdir(parents=True)
+        (root / "cache").mkdir()
+
+    def restart(self):
+        write(self.root / "pid", "")
+
+    def pillar(self, text):
+        write(self.root / "pki/minions/web", "")
+        write(self.root / "pillar/top.sls", "base: {'*': [app]}")
+        write(self.root / "pillar/app.sls", text)
+
+    def stock_sync(self):
+        """Do what ``salt-run saltutil.sync_all`` does."""
+        opts = {**self.opts, "file_client": "local", "fileserver_list_cache_time": 0}
+        for form in ("modules", "pillar", "utils", "wrapper"):
+            salt.utils.extmods.sync(opts, form)
 
     def serve(self, path, text):
         return write(self.root / "base" / path, text)
@@ -120,6 +140,59 @@ def test_a_bad_push_leaves_the_master_as_it_was(site, path, text, cause):
     assert tree(site.extmods) == before
 
 
+@pytest.mark.parametrize("text", ["import jsno", "def ("])
+def test_the_verdict_is_the_same_whatever_has_come_first(site, text):
+    site.serve("_modules/lookup.py", "import kit")
+    site.serve("_utils/kit.py", "")
+    site.sync()
+    site.serve("_utils/kit.py", text)
+    site.stock_sync()
+    for test in (True, False, False):
+        with pytest.raises(Refusal, match=r"_utils/kit\.py"):
+            site.sync(test=test)
+    site.serve("_utils/kit.py", "")
+    assert site.sync().changes["synced"] == ["utils.kit"]
+
+
+def test_a_refusal_names_a_way_to_accept_the_push(site):
+    site.opts["ext_pillar"] = [{"vault": {}}]
+    site.serve("_pillar/vault.py", EXT_PILLAR)
+    site.sync()
+    site.serve("_pillar/vault.py", "typo")
+    with pytest.raises(Refusal, match=r"'saltutil\.keep_last_good: False' in the master's"):
+        site.sync()
+    site.opts["saltutil.keep_last_good"] = False
+    assert site.sync().broken == ["pillar.vault"]
+    del site.opts["saltutil.keep_last_good"]
+    assert site.sync().changes == {"synced": [], "removed": []}
+
+
+def test_without_its_record_the_master_says_so_and_goes_by_what_it_holds(site):
+    site.serve("_modules/lookup.py", "")
+    assert not site.sync().lacks_record
+    site.serve("_modules/lookup.py", "typo")
+    site.stock_sync()
+    write(site.root / "cache/saltutil-wait-master-record.zip", "damaged")
+    assert site.sync().lacks_record
+    assert not site.sync().lacks_record
+
+
+def test_a_module_that_only_a_minion_can_load_is_left_out_unless_pillar_calls_it(site):
+    site.pillar("key: {{ salt['lookup.key']() }}")
+    for name in ("agent", "lookup"):
+        site.serve(f"_modules/{name}.py", "def key(): return 1")
+    site.sync()
+    denied = "raise PermissionError(13, 'only for root')"
+    site.serve("_modules/agent.py", denied)
+    assert site.sync().left_out[0].startswith("_modules/agent.py raises PermissionError")
+    site.stock_sync()
+    assert site.sync().changes == {"synced": [], "removed": ["modules.agent"]}
+    site.serve("_modules/lookup.py", denied)
+    with pytest.raises(Refusal, match=r"pillar calls .* _modules/lookup.py raises PermissionError"):
+        site.sync()
+    assert tree(site.extmods) == {"modules/lookup.py": "def key(): return 1"}
+
+
 def test_what_the_master_holds_broken_is_named_and_stops_nothing(site):
     site.opts["ext_pillar"] = [{"cmd_json": "true"}, {"vaullt": {}}]
     write(site.extmods / "pillar/by_hand.py", EXT_PILLAR)
@@ -128,7 +201,7 @@ def test_what_the_master_holds_broken_is_named_and_stops_nothing(site):
     site.serve("_modules/good.py", "")
     assert site.sync().changes["synced"] == ["modules.good"]
     site.serve("_utils/typo.py", "def (")
-    with pytest.raises(Refusal, match=r"^_utils/typo.py has a syntax error.*extmod_blacklist"):
+    with pytest.raises(Refusal, match=r"^_utils/typo.py has a syntax error"):
         site.sync()
 
 
@@ -153,30 +226,53 @@ def test_a_missing_root_retires_nothing(site):
     assert list(tree(site.extmods)) == ["modules/lookup.py"]
 
 
-def test_it_deletes_only_what_it_has_seen_served_and_a_dry_run_nothing(site):
+def test_it_deletes_only_what_a_sync_has_seen_served(site):
     by_hand = write(site.extmods / "pillar/tower.py", EXT_PILLAR)
     site.serve("top.sls", "")
     retired = site.serve("_pillar/retired.py", EXT_PILLAR)
     site.sync()
     retired.unlink()
-    assert site.sync(test=True).changes["removed"] == []
+    assert site.sync(test=True).changes["removed"] == ["pillar.retired"]
     assert site.sync().changes["removed"] == ["pillar.retired"]
     assert list(tree(site.extmods)) == ["pillar/tower.py"]
-    by_hand.rename(by_hand.with_name("retired.py"))
+    write(by_hand.with_name("retired.py"), "# by hand")
     assert site.sync().changes["removed"] == []
+    reverted = site.serve("_modules/reverted.py", "")
+    site.stock_sync()
+    reverted.unlink()
+    assert site.sync().changes["removed"] == ["modules.reverted"]
 
 
-def test_a_dry_run_can_be_taken_back(site):
+def test_dry_runs_that_overlap_leave_the_master_as_it_was(site):
     site.serve("_modules/lookup.py", "def get(): return 1")
+    retired = site.serve("_modules/retired.py", "")
     site.sync()
     before = tree(site.extmods)
     site.serve("_modules/lookup.py", "def get(): return 1 / 0")
     site.serve("_modules/new.py", "")
-    with site.rollout(test=True) as master:
-        assert tree(site.extmods) != before
-        master.undo_dry_run([])
+    retired.unlink()
+    second = threading.Thread(target=site.sync, kwargs={"test": True})
+    with site.rollout(test=True):
+        assert sorted(tree(site.extmods)) == ["modules/lookup.py", "modules/new.py"]
+        second.start()
+        lock = (site.root / "cache/saltutil-wait-dry-run.lock").stat().st_ino
+        locks = pathlib.Path("/proc/locks")
+
+        def is_waiting():
+            return re.search(rf"-> FLOCK .*:{lock} ", locks.read_text())
+
+        until(lambda: is_waiting() or not second.is_alive(), "the second dry run")
+    second.join()
     assert tree(site.extmods) == before
-    assert master.changes["synced"] == []
+
+
+def test_a_dry_run_does_not_undo_a_rollout_that_overtakes_it(site):
+    site.serve("_modules/new.py", "")
+    with site.rollout(test=True) as master:
+        site.sync()
+        master.undo_dry_run()
+    assert list(tree(site.extmods)) == ["modules/new.py"]
+    assert master.warnings[0].startswith("another sync changed the master's modules")
 
 
 def test_base_may_be_one_of_the_environments_of_env(site):
@@ -185,16 +281,6 @@ def test_base_may_be_one_of_the_environments_of_env(site):
     master = site.sync()
     assert master.changes["synced"] == ["modules.lookup"]
     assert len(master.served.environments) > 1
-
-
-def test_it_names_the_changed_helpers_that_a_worker_may_have_imported(site):
-    for name in ("plain", "kit/a", "through_salt"):
-        write(site.extmods / f"utils/{name}.py", "new = False")
-        site.serve(f"_utils/{name}.py", "new = True")
-    site.serve("_utils/added.py", "new = True")
-    user = "import added, plain\nfrom kit import a\ndef f(): __utils__['through_salt.f']()"
-    site.serve("_modules/user.py", user)
-    assert site.sync().warnings[0].startswith("utils.kit.a, utils.plain changed")
 
 
 @pytest.mark.parametrize("bad", ["fresh", "G@role", "E@(", "G@a:b and", "( G@a:b", "L@a L@b"])

@@ -23,7 +23,7 @@ from tests.lab.simulation import (
 def master(monkeypatch):
     master = mock.Mock(opts=salt.config.DEFAULT_MASTER_OPTS, served=ONE_ENVIRONMENT)
     master.roll_call.return_value = RollCall("*", "glob", PING, ["a", "b"])
-    master.configure_mock(changes={}, broken=[], warnings=[])
+    master.configure_mock(changes={}, broken=[], warnings=[], left_out=[], lacks_record=False)
     master.release.return_value = ""
     master.syndics.return_value = set()
     monkeypatch.setattr(run, "Master", lambda *_: master)
@@ -201,3 +201,15 @@ def test_in_a_cluster_only_the_minions_of_a_peer_are_named(roll_out, master, mon
 
     monkeypatch.setattr(SimulatedBus, "send", through_the_cluster)
     assert roll_out(lambda _: Answer(details()))["warning"].startswith("b took pillar from")
+
+
+def test_no_signal_cuts_the_undoing_of_a_dry_run_short(roll_out, master):
+    def undo():
+        for _ in range(2):
+            signal.raise_signal(signal.SIGINT)
+        undone.append(True)
+
+    undone = []
+    master.undo_dry_run = undo
+    roll_out(lambda _: Answer({"pillar": [], "grains": [], "modules": []}), arguments={"test": 1})
+    assert undone
