@@ -215,11 +215,13 @@ class MasterSync(contextlib.ExitStack):
         files = _read_files(self.after)
         by_hand = {path: files[path] for path in files.keys() - set(served)}
         before = {**record, **by_hand}
-        if files == before:
-            return Tree(self._opts, None, deadline), []
-        if self.after == live:  # Live code is taken to be its own baseline, so judge a copy.
+        if self.after == live:
+            if files == before:
+                return Tree(self._opts, None, deadline), []
+            # Live code is taken to be its own baseline, so judge a copy.
             self.after = sync.workspace.build_tree({}, ())
-        self.before = self.enter_context(tempfile.TemporaryDirectory(dir=self._opts["cachedir"]))
+        folder = tempfile.TemporaryDirectory(prefix="saltutil-wait-", dir=self._opts["cachedir"])
+        self.before = self.enter_context(folder)
         for path, content in before.items():
             pathlib.Path(self.before, path).parent.mkdir(parents=True, exist_ok=True)
             pathlib.Path(self.before, path).write_bytes(content)

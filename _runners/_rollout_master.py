@@ -250,7 +250,7 @@ class Master:
         groups = [minions[first : first + size] for first in range(0, len(minions), size)]
 
         def used_by(group: list[str]) -> list[str]:
-            used = self._engine.used_by_pillar(self.opts, folder, group, _SYNC_SECONDS)
+            used = self._engine.used_by_pillar(self._local_opts, folder, group, _SYNC_SECONDS)
             return sorted(paths.intersection(used[how]))
 
         pool = concurrent.futures.ThreadPoolExecutor(self.opts["worker_threads"])
