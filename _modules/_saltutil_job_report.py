@@ -155,11 +155,15 @@ class Report:
         for kind in ("pillar", "grains"):
             dropped[kind] = _keys(kind, self._dropped)
         answer: dict[str, object] = {"dropped": dropped, "broken": self._broken}
+        # At this limit, the minion cannot say whether a job still runs: find_job queues behind it.
+        if self._job.tree().opts.get("process_count_max", 0) > 0:
+            answer["queues_jobs"] = True
         if self._digests:
             view = self._job.caller.outside.view()
             answer["code"] = {
                 "digests": self._digests,
                 "changed": self.has_installed,
+                "follows_top": True,  # Release 3.0 can miss a move in the top file.
                 "saltenv": view.saltenv,
                 "pillarenv": view.pillarenv,
             }

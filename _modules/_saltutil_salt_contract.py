@@ -228,6 +228,11 @@ RUNNER = Capability(
         "salt.fileserver:FSChan.__init__": "__fs_update",
         "salt.loader:pillars": ".ext_pillar",
         "salt.pillar:PillarCache.clear_pillar": "cache",
+        # It compiles a minion's pillar as a worker does, to see which helpers that imports.
+        "salt.pillar:Pillar.__init__": "opts= grains= minion_id= saltenv=",
+        "salt.utils.minions:get_minion_data": "minion= opts= grains",
+        # It reads an SLS file, to see which words of a failed state are no pillar value.
+        "salt.fileserver:Fileserver.serve_file": "path loc saltenv",
     },
     # It tells a minion's own return from one of salt-ssh by this key.
     _since(3008, 7, {"salt.minion:Minion._prepare_return_pub": "cmd"}),
