@@ -1,27 +1,13 @@
-"""Tell what has changed, by names and digests, and never by a value.
-
-Snapshots show it within one call. Notes show it from one call to the next.
-"""
+"""Tell what has changed in grains or pillar, by names and digests, and never by a value."""
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-import json
-import logging
 import marshal
-import os
-import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ._saltutil_core_protocol import Changes, Opts, Snapshot
-from ._saltutil_core_timebox import PLAIN_TYPES, plain
-
-log = logging.getLogger(__name__)
-
-# The files that Salt syncs.
-SUFFIXES = (".py", ".pyx", ".so", ".zip")
+from ._saltutil_core_data import PLAIN_TYPES, Changes, Snapshot, plain
 
 # These describe the process that reads them, not the machine.
 PROCESS_GRAINS = ("pid", "pythonpath")
@@ -31,8 +17,6 @@ _MAX_KEYS = 500
 _MAX_KEY_LENGTH = 100
 # What Salt's scheduler notes in a job as it runs, besides the fields that start with "_".
 _SCHEDULERS_OWN = ("func", "run", "run_explicit")
-
-Note = dict[str, list[str]]
 
 
 def snapshot(opts: Mapping[str, object], key: bytes = b"") -> Snapshot:
@@ -165,56 +149,3 @@ def _canonical(value: object) -> str:
     if isinstance(value, (set, frozenset)):
         return "[" + ",".join(sorted(map(_canonical, value))) + "]"
     return ascii(plain(value))
-
-
-def code_stamp(folder: str) -> str:
-    """Return a text that changes whenever a synced file below *folder* does."""
-    files = [
-        (path, each.st_ino, each.st_size, each.st_mtime_ns) for path, each in code_files(folder)
-    ]
-    return hashlib.sha256(ascii(sorted(files)).encode()).hexdigest()
-
-
-def code_files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if name != "__pycache__" and name[0] != "."]
-        for name in names:
-            if name.endswith(SUFFIXES):
-                path = os.path.join(parent, name)
-                with contextlib.suppress(FileNotFoundError):  # Another sync has just removed it.
-                    yield path, os.stat(path)
-
-
-# Notes: small files in the cache folder, in which one call tells a later one what it has seen. A
-# note holds no values, and may be lost at any time. It can spare a call work or a refusal, but it
-# is never the reason for one.
-
-
-def read_note(opts: Opts, topic: str) -> Note:
-    """Return what was noted, or nothing if the note is missing, damaged or of another shape."""
-    try:
-        with open(_note_path(opts, topic), encoding="utf-8") as file:
-            note = json.load(file)
-        return {key: [*map(str, names)] for key, names in note.items()}
-    except (OSError, ValueError, TypeError, AttributeError) as exc:
-        log.debug("Doing without the note on %s: %s", topic, exc)
-        return {}
-
-
-def write_note(opts: Opts, topic: str, note: Note) -> None:
-    if note == read_note(opts, topic):
-        return
-    path = _note_path(opts, topic)
-    temporary = f"{path}.{uuid.uuid4().hex}"
-    try:
-        with open(temporary, "w", encoding="utf-8") as file:
-            json.dump(note, file)
-        os.replace(temporary, path)
-    except OSError as exc:
-        log.warning("Could not write %s: %s", path, exc)
-
-
-def _note_path(opts: Opts, topic: str) -> str:
-    # Proxy minions can share one cache folder.
-    owner = hashlib.sha256(str(opts["id"]).encode()).hexdigest()[:10]
-    return os.path.join(opts["cachedir"], f"saltutil-wait-{topic}-{owner}.json")

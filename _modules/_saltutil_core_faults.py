@@ -14,11 +14,9 @@ import pathlib
 import re
 import traceback
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from salt.exceptions import CommandExecutionError
-
-from ._saltutil_core_protocol import FaultKind
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +44,10 @@ _SAFE_BEGINNINGS = (
 _SEE_THE_LOG = "(details in the master's log)"
 
 
+# A "file" is one that is synced. "unsupported" is for a Salt that is not as we assume.
+FaultKind = Literal["file", "pillar", "unsupported", "other"]
+
+
 class Fault(NamedTuple):
     """One reason to fail."""
 
@@ -71,8 +73,8 @@ class Failure(CommandExecutionError):  # type: ignore[misc]
         return cls([Fault(str(error))])
 
     @property
-    def is_misfit(self) -> bool:
-        return any(fault.kind == "misfit" for fault in self.faults)
+    def is_unsupported(self) -> bool:
+        return any(fault.kind == "unsupported" for fault in self.faults)
 
     def _joined(self, texts: Iterable[str]) -> str:
         cause = "; ".join(texts)
@@ -94,11 +96,11 @@ def render_fault(pillar: Mapping[str, object]) -> Fault | None:
 
 
 def pillar_fault(
-    pillar: Mapping[str, object], held: Mapping[str, object], lenient: bool
+    pillar: Mapping[str, object], held: Mapping[str, object], allows_old_pillar_errors: bool
 ) -> Fault | None:
-    """Judge a new pillar. If *lenient*, the very errors that the *held* one has are no fault."""
+    """Judge a new pillar. The old errors are the very ones that the *held* pillar has."""
     fault = render_fault(pillar)
-    if fault and lenient and _errors_of(pillar) == _errors_of(held):
+    if fault and allows_old_pillar_errors and _errors_of(pillar) == _errors_of(held):
         log.error("Going on, although as before %s", fault.text)
         return None
     return fault
@@ -207,7 +209,7 @@ def _literals(path: str) -> set[object]:
 
 
 def raised_at(error: BaseException, path: str) -> str:
-    """Name the last line of the module at *path* that ran. The user can mend that one."""
+    """Name the last line of the module at *path* that ran. The user can fix that one."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if frame.filename.startswith(path):
             return _place(path, frame.filename, frame.lineno)

@@ -18,21 +18,10 @@ other tag may.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableMapping
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
-Opts = MutableMapping[str, Any]
-Grains = dict[str, object]
-# The grains that each source gave, such as the function "rack.position". A broken one gave none.
-GrainSources = dict[str, list[str]]
-Pillar = dict[str, object]
-# An event's data as it comes off the bus, before anything is known about it.
-EventData = Mapping[str, Any]
-# For "pillar" and for "grains": the digest of each top-level value, or the keys that changed.
-Snapshot = dict[str, dict[str, str]]
-Changes = dict[str, list[str]]
-# A "file" is one that is synced. A "misfit" is a Salt that is not as we assume.
-FaultKind = Literal["file", "pillar", "misfit", "other"]
+from ._saltutil_core_data import Changes, EventData, GrainSources, Snapshot
+from ._saltutil_core_faults import FaultKind
 
 VERSION = 1
 
@@ -115,12 +104,11 @@ class Done(_Done, total=False):
     dropped: Changes  # Those of the changed keys that are gone.
     unmet: list[str]
     unchanged: bool
-    misfit: bool
     kind: FaultKind
     fingerprint: str
 
 
-class _Master(TypedDict):
+class _MasterStatus(TypedDict):
     name: str
     uri: str
     suspect: bool
@@ -128,7 +116,7 @@ class _Master(TypedDict):
     waiting: int
 
 
-class Master(_Master, total=False):
+class MasterStatus(_MasterStatus, total=False):
     kept: dict[str, dict[str, str]]
     snapshot: Snapshot  # Only if the probe asked for it.
 
@@ -137,7 +125,7 @@ class _Hello(TypedDict):
     protocol: int
     release: str
     pid: int
-    masters: list[Master]
+    masters: list[MasterStatus]
     absent: list[str]  # The configured masters that have never answered.
 
 

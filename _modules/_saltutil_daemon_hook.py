@@ -1,8 +1,24 @@
-"""Wrap four methods of ``Minion``, and answer the jobs' messages.
+"""The hook inside the minion daemon: the other half of the story in ``_saltutil_job_wait.py``.
 
-Everything here runs on the daemon's event loop. Releases hand over to each other through
-``Minion.handle_event.saltutil_wait``, so ``Hook.build``, ``Hook.busy`` and ``Hook.remove`` must
-keep their meaning in every release.
+Salt's own completion event is of no use to a waiting job. It does not say which request it answers,
+and it reports success even if the pillar never arrived. So the hook wraps four methods of
+``Minion``, and answers each request itself::
+
+    job                     hook                                 Salt's own methods
+     |-- PROBE ----------->  _act
+     |<-- HELLO -----------   |
+     |-- REQUEST --------->  _serve, for each master connection
+     |                        | wait for a turn  (daemon_queue)
+     |                        |----------------------------------> pillar_refresh
+     |                        | judge the pillar (daemon_refresh)   ... and store it
+     |<-- DONE ------------  with the request's id and the outcome
+
+Refreshes that Salt starts go through the same queue. Otherwise a slow one that began earlier could
+end later, and put its old pillar back after the job has reported success.
+
+Everything here runs on the daemon's event loop, so nothing may block. Releases hand over to each
+other through ``Minion.handle_event.saltutil_wait``. Therefore ``Hook.build``, ``Hook.busy`` and
+``Hook.remove`` must keep their meaning in every release.
 """
 
 from __future__ import annotations
@@ -23,13 +39,16 @@ from salt.minion import Minion, MinionManager
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_minion as private
 from ._saltutil_core_changes import changed_keys, dropped_keys, fingerprint, snapshot
-from ._saltutil_core_protocol import Done, EventData, Hello, Master, Opts, Outcome, Request
-from ._saltutil_daemon_connection import RESEND_GRAINS, Connection, Superseded
+from ._saltutil_core_data import EventData, Opts
+from ._saltutil_core_protocol import Done, Hello, MasterStatus, Outcome, Request
+from ._saltutil_daemon_connection import RESEND_GRAINS, Connection
 from ._saltutil_daemon_queue import Policy
+from ._saltutil_daemon_refresh import Superseded
 from ._saltutil_salt_grains import SOURCES
 from ._saltutil_salt_imports import renew_imports, restart_needed
-from ._saltutil_salt_loader import unmet_matches
-from ._saltutil_salt_minion import gen, record
+from ._saltutil_salt_matchers import unmet_matches
+from ._saltutil_salt_minion import record
+from ._saltutil_salt_release import gen
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +140,9 @@ class Hook:
 
     def _module_refresh(self, minion: Minion, *args: object, **kwargs: object) -> None:
         arguments = private.named_arguments(self._stock["module_refresh"], args, kwargs)
-        self._connection(minion).reload_modules(self._plain_policy(minion, arguments), **arguments)
+        self._connection(minion).live.reload_modules(
+            self._plain_policy(minion, arguments), **arguments
+        )
 
     def _pillar_refresh(self, minion: Minion, *args: object, **kwargs: object) -> object:
         arguments = private.named_arguments(self._stock["pillar_refresh"], args, kwargs)
@@ -223,9 +244,9 @@ class Hook:
             log.warning("The minion cannot load saltutil; the old hook stays")
 
     def _hello(self, minions: list[Minion], probe: EventData) -> Hello:
-        masters: list[Master] = []
+        masters: list[MasterStatus] = []
         for minion in minions:
-            master = Master(
+            master = MasterStatus(
                 name=str(minion.opts["master"]),
                 uri=minion.opts.get("master_uri"),
                 suspect=record(minion).get("suspect", False),
@@ -272,7 +293,6 @@ class Hook:
         if outcome.outcome != protocol.FRESH:
             done["unchanged"] = outcome.unchanged
             done["unmet"] = list(outcome.unmet)
-            done["misfit"] = outcome.kind == "misfit"
             done["kind"] = outcome.kind
         if "notify" not in request:  # Only a waiting caller may see the master's own text.
             done["detail"] = outcome.detail
@@ -321,7 +341,7 @@ class Hook:
         others = [minion for minion in call.stale if minion is not fresh]
         call.stale = []
         for minion in others:
-            self._connection(minion).reload_modules(policy)
+            self._connection(minion).live.reload_modules(policy)
             minion.matchers_refresh()
 
     async def _notify(self, minion: Minion, function: str, outcome: Outcome) -> None:

@@ -17,15 +17,26 @@ import salt.utils.extmods
 from . import _saltutil_core_expect as expect
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_contract as contract
+from ._saltutil_core_data import EventData
+from ._saltutil_core_deadline import Deadline
 from ._saltutil_core_faults import Fault
-from ._saltutil_core_protocol import EventData, Request
-from ._saltutil_core_timebox import Deadline
-from ._saltutil_salt_loader import Overlay, copy_opts
+from ._saltutil_core_files import form_of, live_files
+from ._saltutil_core_protocol import Request
+from ._saltutil_salt_overlay import Overlay, copy_opts
 from ._saltutil_salt_stack import TOP_ENVS_KEY, Caller
 from ._saltutil_salt_top import BROKEN_PILLAR, Top, is_rereading, read_top, recheck_top_file
-from ._saltutil_sync_engine import StockSync, Sync, is_own
-from ._saltutil_sync_install import form_of, live_files
+from ._saltutil_sync_baseline import (
+    has_users_files,
+    held_baseline,
+    note_whole_sync,
+    recorded_baseline,
+    write_record,
+)
+from ._saltutil_sync_engine import Sync
+from ._saltutil_sync_refusal import clear_refusal
 from ._saltutil_sync_source import sees_file_server
+from ._saltutil_sync_stock import StockSync
+from ._saltutil_sync_verdict import Baseline
 from ._saltutil_sync_wanted import wanted_paths
 
 if TYPE_CHECKING:
@@ -66,6 +77,11 @@ class CallPlan:
         check_syntax = settings.notify and not settings.wait
         self.sync = kind(invocation.opts, deadline, check_syntax)
         self.sync.wanted = wanted
+        self.sync.source.trusts_helpers_digest = caller.choice is not None
+        # Salt's own sync leaves no chance to judge a push before it is in place.
+        self.is_guarded = bool(settings.keep) and invocation.syncs and not self.is_stocks
+        self._is_recorded = settings.served is not None and not settings.stock_sync
+        self.lacks_record = False  # It is a rollout's sync, on a minion that should have one.
         self.unlisted: list[str] = []  # More that is wanted, and served. The plan lacks it.
         self._held: list[str] = []  # The synced files, as they were before the plan.
 
@@ -73,7 +89,7 @@ class CallPlan:
         """Get ready to plan. This part is not for a thread that may be left behind."""
         if self._invocation.syncs and not self.is_stocks:
             self.sync.workspace.open()
-        if self._invocation.syncs and self._invocation.settings.wait:
+        if self.is_guarded or (self._invocation.syncs and self._invocation.settings.wait):
             self._held = list(live_files(self.sync.workspace.folder))
 
     def close(self) -> None:
@@ -89,14 +105,15 @@ class CallPlan:
             self.result = invocation.stock(**self._surroundings())
             # Stock's sync hides its errors, so what is served is no evidence of what it installed.
             is_whole = not self.sync.errors and not self.is_stocks
-            if invocation.syncs and invocation.settings.wait and is_whole:
+            is_judged = invocation.settings.wait or (self.is_guarded and self.sync.writes)
+            if invocation.syncs and is_judged and is_whole:
                 self.unlisted = self._find_unlisted()
             if invocation.settings.served is not None and is_whole:
                 self.digests = {env: self.sync.source.digest(env) for env in self.sync.saltenvs}
         if self._caller.choice and self.sync.removals:  # A highstate has chosen the environments.
             self.doubt = recheck_top_file(self._caller.choice)
         self.sync.may_delete = not self.doubt
-        if self._spares_by_doubt and invocation.settings.lenient:
+        if self._spares_by_doubt and invocation.settings.waits_by_option:
             log.warning("Modules that look stale are kept for now: %s", self.doubt)
         if self.top and not self.doubt and not self.sync.errors and not invocation.settings.wait:
             invocation.context[TOP_ENVS_KEY] = self.top.environments
@@ -107,7 +124,7 @@ class CallPlan:
         faults = list(self.sync.errors)
         if self.top and self.top.fault:
             faults.insert(0, self.top.fault)
-        elif self._spares_by_doubt and not self._invocation.settings.lenient:
+        elif self._spares_by_doubt and not self._invocation.settings.waits_by_option:
             faults.append(f"modules that look stale were kept: {self.doubt}. Call again")
         return [Fault(text) for text in faults]
 
@@ -120,14 +137,25 @@ class CallPlan:
         """Tell whether Salt's own sync has changed the live files already."""
         return self.is_stocks and bool(self.sync.synced or self.sync.removed)
 
-    @property
-    def pushed(self) -> list[str]:
-        """Name the modules that this push adds or changes."""
-        held = self._held
-        # A rollout brings saltutil-wait ahead of its sync, so that alone shows no earlier one.
-        if self._invocation.settings.served is not None and all(is_own(f"_{p}") for p in held):
-            held = []
-        return self.sync.pushed(held, "modules")
+    def baseline(self, candidate: str) -> Baseline:
+        """Choose what the code in the folder *candidate* is measured against."""
+        opts = self._invocation.opts
+        if self._is_recorded and (recorded := recorded_baseline(opts, self.sync, candidate)):
+            return recorded
+        self.lacks_record = self._is_recorded and has_users_files(self._held)
+        held = held_baseline(opts, self.sync, self._held, "modules")
+        return held._replace(in_rollout=self._is_recorded)
+
+    def note_success(self, working: Collection[str] = ()) -> None:
+        """Leave for later syncs what they need to know of this one, which has gone well."""
+        opts = self._invocation.opts
+        if not self._invocation.syncs or self.sync.errors:
+            return
+        clear_refusal(opts, self.sync.forms)
+        if self._invocation.name == "sync_all":
+            note_whole_sync(opts)
+        if self._is_recorded:
+            write_record(opts, self.sync, working)
 
     @property
     def suspects_top_file(self) -> bool:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypedDict
 
 from salt.exceptions import CommandExecutionError
 
 from ._saltutil_core_changes import changed_keys, dropped_keys, snapshot
-from ._saltutil_core_protocol import Changes, Done, Snapshot
+from ._saltutil_core_data import Changes, Snapshot
+from ._saltutil_core_protocol import Done
 from ._saltutil_job_plan import CallPlan, joined
 from ._saltutil_job_update import Job, Refreshed
-from ._saltutil_salt_code import Tree
 from ._saltutil_salt_grains import volatile_grains
-from ._saltutil_sync_candidate import Verdict
+from ._saltutil_salt_tree import Tree
+from ._saltutil_sync_verdict import Verdict
 
 if TYPE_CHECKING:
     from .saltutil import Settings
@@ -28,7 +29,23 @@ _RENDERED_BEFORE = (
 _SHELL_GRAINS = "cwd gid groupname locale_info path pythonexecutable shell systempath uid username"
 
 
-class Report:
+class SyncedCode(TypedDict):
+    digests: dict[str, str]  # By saltenv, of the modules that the minion was served.
+    saltenv: str | None  # These two are the minion's own options.
+    pillarenv: str | None
+
+
+class RolloutAnswer(TypedDict, total=False):
+    """What a sync adds to its result for ``saltutil.rollout``. ``_rollout_answer.py`` reads it."""
+
+    dropped: Changes  # The pillar keys and grains that are gone.
+    broken: list[str]  # The modules that raise as they load, and did so before.
+    code: SyncedCode  # Missing with the option saltutil.stock_sync.
+    has_record: bool  # Only if False: it had no last good rollout to judge the push against.
+    queues_jobs: bool
+
+
+class CallReport:
     """All that the attempts of one call have done."""
 
     def __init__(self, settings: Settings, job: Job) -> None:
@@ -47,6 +64,7 @@ class Report:
         self._not_loaded: dict[str, str] = {}
         self._newly_not_loaded: set[str] = set()
         self._broken: list[str] = []
+        self._lacks_record = False
         self._volatile: list[str] | None = None
 
     def add_install(self, plan: CallPlan, verdict: Verdict) -> None:
@@ -120,7 +138,7 @@ class Report:
 
     def _rendered_before(self) -> str | None:
         """Say so if the Jinja of the calling run has had other data than are live now."""
-        if not self._settings.insists or self._job.caller.running_state == "saltutil.apply":
+        if not self._settings.is_explicit or self._job.caller.running_state == "saltutil.apply":
             return None
         if _keys("pillar", self._changes_in_run):
             return _RENDERED_BEFORE
@@ -130,6 +148,7 @@ class Report:
 
     def _add_code(self, plan: CallPlan, verdict: Verdict) -> None:
         self._digests = plan.digests
+        self._lacks_record |= plan.lacks_record
         self._not_loaded = verdict.not_loaded(plan.sync.forms)
         self._newly_not_loaded.update(verdict.newly_not_loaded)
         self._broken = verdict.broken
@@ -147,26 +166,21 @@ class Report:
         names = [name for name in self.needs_restart if name not in self._not_loaded]
         return {"needs_restart": names} if names else {}
 
-    def _for_a_rollout(self) -> dict[str, object]:
-        """Show which code was synced, and which keys are gone. Only a rollout asks."""
+    def _for_a_rollout(self) -> RolloutAnswer:
         if self._settings.served is None:
-            return {}
-        dropped = {}
-        for kind in ("pillar", "grains"):
-            dropped[kind] = _keys(kind, self._dropped)
-        answer: dict[str, object] = {"dropped": dropped, "broken": self._broken}
+            return RolloutAnswer()
+        dropped = {kind: _keys(kind, self._dropped) for kind in ("pillar", "grains")}
+        answer = RolloutAnswer(dropped=dropped, broken=self._broken)
+        if self._lacks_record:
+            answer["has_record"] = False
         # At this limit, the minion cannot say whether a job still runs: find_job queues behind it.
         if self._job.tree().opts.get("process_count_max", 0) > 0:
             answer["queues_jobs"] = True
         if self._digests:
             view = self._job.caller.outside.view()
-            answer["code"] = {
-                "digests": self._digests,
-                "changed": self.has_installed,
-                "follows_top": True,  # Release 3.0 can miss a move in the top file.
-                "saltenv": view.saltenv,
-                "pillarenv": view.pillarenv,
-            }
+            answer["code"] = SyncedCode(
+                digests=self._digests, saltenv=view.saltenv, pillarenv=view.pillarenv
+            )
         return answer
 
     def _steady_after_refresh(self, grains: list[str]) -> list[str]:

@@ -15,25 +15,25 @@ from salt.loader.lazy import LazyLoader
 
 from . import _saltutil_core_protocol as protocol
 from ._saltutil_core_changes import changed_keys, differs, fingerprint, snapshot
+from ._saltutil_core_data import Changes, Compiled, Grains, Opts, Pillar, View
+from ._saltutil_core_deadline import Deadline
 from ._saltutil_core_faults import Failure
-from ._saltutil_core_protocol import Changes, Done, Grains, Opts, Pillar, Request
-from ._saltutil_core_timebox import Deadline
-from ._saltutil_job_link import Link, open_link
-from ._saltutil_salt_code import Tree
-from ._saltutil_salt_grains import Reading, Settling, read_grains
+from ._saltutil_core_protocol import Done, Request
+from ._saltutil_core_reading import GrainsPillarLoop, Reading
+from ._saltutil_job_wait import Daemon, find_daemon
+from ._saltutil_salt_grains import READING_GRAINS, read_grains
 from ._saltutil_salt_imports import renew_imports, restart_needed
 from ._saltutil_salt_loader import connection_module
-from ._saltutil_salt_master import (
-    Compiled,
+from ._saltutil_salt_master import has_master, source_name
+from ._saltutil_salt_pillar import (
+    SENDING_NEW_GRAINS,
     as_secret,
     compile_views,
     grains_for_job,
-    has_master,
     settle,
-    source_name,
 )
-from ._saltutil_salt_stack import Caller, View
-from ._saltutil_sync_candidate import READING_GRAINS
+from ._saltutil_salt_stack import Caller
+from ._saltutil_salt_tree import Tree
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +60,9 @@ class Job:
     def __init__(self, opts: Opts, proxy: object, deadline: Deadline) -> None:
         self.caller = Caller(opts)
         self.deadline = deadline
-        # The master targets by the grains of its last compile, and these have not gone live.
-        self.master_has_other_grains = False
+        # What this call's trials and compiles have announced since the master last had the live
+        # grains. A child process that is killed returns nothing, but it has announced this.
+        self._activities: list[str] = []
         self._opts = opts
         self._proxy = proxy if isinstance(proxy, LazyLoader) else None
         self._scopes = self.caller.continuing
@@ -93,25 +94,25 @@ class Job:
         return [scope.view() for scope in self._scopes]
 
     def tree(self, folder: str | None = None) -> Tree:
-        return Tree(self._opts, self._proxy, self.deadline, folder)
+        return Tree(self._opts, self._proxy, self.deadline, folder, self._activities)
 
     @property
     def proxy_module(self) -> dict[str, Any] | None:
         return connection_module(self._proxy, self._opts) if self._proxy is not None else None
 
-    def read_grains(self, force: bool) -> Settling:
+    def read_grains(self, force: bool) -> GrainsPillarLoop:
         """Read the grains with the live code. Raise if no pillar could make them whole."""
 
         def read(pillar: Pillar) -> Reading:
             tree = self.tree()
             return tree.run_with_proxy(read_grains, pillar, force, waiting_for=READING_GRAINS)
 
-        settling = Settling(read, self._opts.get("pillar") or {})
-        if settling.reading.incurable_fault:
-            raise Failure([settling.reading.incurable_fault])
-        return settling
+        loop = GrainsPillarLoop(read, self._opts.get("pillar") or {})
+        if loop.reading.certain_fault:
+            raise Failure([loop.reading.certain_fault])
+        return loop
 
-    def refresh(self, link: Link | None, request: Request, data: Compiled | None) -> Refreshed:
+    def refresh(self, daemon: Daemon | None, request: Request, data: Compiled | None) -> Refreshed:
         """Return once the daemon and the job are up to date. *data* may be in hand already."""
         if self.continues and request["new_code"] and (cause := restart_needed(self._opts)):
             raise CommandExecutionError(cause)
@@ -119,31 +120,34 @@ class Job:
         if not reads_grains(request):
             data = None
         must_fetch = data is None and self.continues and reads_grains(request)
-        if must_fetch and link is not None:
-            data, answers = self._fetch_beside_daemon(link, request)
+        if must_fetch and daemon is not None:
+            data, answers = self._fetch_beside_daemon(daemon, request)
         elif must_fetch:
             data = self._fetch_pillars(self._fetch_grains(request), request, None)
-        elif link is not None:
-            answers = link.refresh(request, self.origin)
+        elif daemon is not None:
+            answers = daemon.refresh(request, self.origin)
         for answer in answers:
             if answer["outcome"] != protocol.FRESH:
                 log.warning("Master %s was left out: %s", answer["name"], answer["cause"])
         if compiles(request):
-            self.master_has_other_grains = False
+            self._activities.clear()
         changes = [answer["changed"] for answer in answers]
         own_changes = self._switch(data, request)
         in_run = own_changes[0] if self.caller.running_state else {}
         return Refreshed(answers, changes + own_changes, in_run)
 
     def resend_grains(self) -> None:
-        """See to it that the master holds the minion's grains, and not those of a trial."""
-        if not self.master_has_other_grains or not has_master(self._opts):
+        """See to it that the master holds the minion's grains, and not those of a trial.
+
+        It stores the grains of every compile, and ``salt -G`` and ``mine.get`` go by them.
+        """
+        if SENDING_NEW_GRAINS not in self._activities or not has_master(self._opts):
             return
-        self.master_has_other_grains = False
+        self._activities.clear()
         # After a timeout there is still a moment to ask the daemon, but none to wait for it.
         deadline = Deadline(max(self.deadline.left, 1))
-        link = open_link(self._opts, deadline, self.caller.in_daemon)
-        if link is None:
+        daemon = find_daemon(self._opts, deadline, self.caller.in_daemon)
+        if daemon is None:
             held = self._opts["grains"]
             views = [self.caller.outside.view()]
             deadline.run(
@@ -152,13 +156,20 @@ class Job:
             )
             return
         # Only the daemon knows which grains it holds by now.
-        with contextlib.closing(link):
-            link.ensure_hook()
-            link.request(Request(steps=[protocol.PILLAR], resend_grains=True))
+        with contextlib.closing(daemon):
+            daemon.handshake.ensure_hook()
+            daemon.fire(Request(steps=[protocol.PILLAR], resend_grains=True))
             if self.deadline.left:
-                link.outcomes(self.origin)
+                daemon.block(self.origin)
 
-    def _fetch_beside_daemon(self, link: Link, request: Request) -> tuple[Compiled, list[Done]]:
+    def try_to_resend_grains(self) -> None:
+        """Do that for a call whose own outcome matters more."""
+        try:
+            self.resend_grains()
+        except CommandExecutionError as exc:
+            log.error("The master may target this minion by grains that it lacks: %s", exc)
+
+    def _fetch_beside_daemon(self, daemon: Daemon, request: Request) -> tuple[Compiled, list[Done]]:
         """Refresh both, so that the master ends up targeting by the daemon's pillar.
 
         Before 3008.7 it targets by the pillar that it compiled last. Where the job's is likely to
@@ -167,30 +178,32 @@ class Job:
         """
         try:
             # First, because a grain that hangs would block the daemon, and this job's return too.
-            settling = self._fetch_grains(request)
+            loop = self._fetch_grains(request)
         except CommandExecutionError:
             # Ask the daemon anyway, so that hook_status reports the kept grains.
             if self.deadline.left:
                 is_staged = request["keep"] and not request["at_once"]
                 steps = [protocol.MODULES] if is_staged else request["steps"]
-                link.refresh({**request, "steps": steps}, self.origin)
+                daemon.refresh({**request, "steps": steps}, self.origin)
             raise
         if self.has_own_pillarenv or not compiles(request):
-            data = self._fetch_pillars(settling, request, link)
-            return data, link.refresh(request, self.origin)
+            data = self._fetch_pillars(loop, request, daemon)
+            return data, daemon.refresh(request, self.origin)
 
-        link.request({**request, "fingerprint": True})
+        daemon.fire({**request, "fingerprint": True})
         try:
-            data = self._fetch_pillars(settling, request, link)
+            data = self._fetch_pillars(loop, request, daemon)
         except CommandExecutionError as exc:
             if not self.deadline.left:
                 raise
-            link.outcomes(self.origin)  # This raises if the daemon has failed too, as is usual.
+            daemon.block(self.origin)  # This raises if the daemon has failed too, as is usual.
             raise Failure(Failure.of(exc).faults, [_ONLY_THE_DAEMON]) from exc
-        first = link.outcomes(self.origin)
-        if fingerprint(data.last, link.key) in [answer.get("fingerprint") for answer in first]:
+        first = daemon.block(self.origin)
+        if fingerprint(data.last, daemon.fingerprint_key) in [
+            answer.get("fingerprint") for answer in first
+        ]:
             return data, first
-        second = link.refresh(request, self.origin)
+        second = daemon.refresh(request, self.origin)
         # It was the first of the two refreshes that brought the changes.
         changed_first = {answer["name"]: answer["changed"] for answer in first}
         for answer in second:
@@ -198,26 +211,29 @@ class Job:
                 answer["changed"].setdefault(kind, []).extend(keys)
         return data, second
 
-    def _fetch_grains(self, request: Request) -> Settling:
-        settling = self.read_grains(request["force_refresh"])
-        if settling.reading.fault and not compiles(request):
-            raise Failure([settling.reading.fault])
-        return settling
+    def _fetch_grains(self, request: Request) -> GrainsPillarLoop:
+        loop = self.read_grains(request["force_refresh"])
+        if loop.reading.fault and not compiles(request):
+            raise Failure([loop.reading.fault])
+        return loop
 
-    def _fetch_pillars(self, settling: Settling, request: Request, link: Link | None) -> Compiled:
+    def _fetch_pillars(
+        self, loop: GrainsPillarLoop, request: Request, daemon: Daemon | None
+    ) -> Compiled:
         if not compiles(request):
-            return Compiled(grains_for_job(settling.reading.grains, self._opts), [], {})
+            return Compiled(grains_for_job(loop.reading.grains, self._opts), [], {})
         views = self.views()
 
         def compile_from(grains: Grains) -> Compiled:
-            self.master_has_other_grains |= differs("grains", self._opts["grains"], grains)
+            if differs("grains", self._opts["grains"], grains):
+                self._activities.append(SENDING_NEW_GRAINS)
             return self.deadline.run(
                 lambda: compile_views(self._opts, grains, views, request["clean_cache"]),
                 f"this job's pillar from {source_name(self._opts)}, which is slow or down",
-                link.check if link else None,
+                daemon.listener.check if daemon else None,
             )
 
-        return settle(self._opts, settling, compile_from, request["lenient"])
+        return settle(self._opts, loop, compile_from, request["lenient"])
 
     def _switch(self, data: Compiled | None, request: Request) -> list[Changes]:
         """Give the job *data* and the code on disk. Name each scope's changes, if anybody asks."""

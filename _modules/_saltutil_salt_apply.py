@@ -11,10 +11,10 @@ from salt.exceptions import CommandExecutionError
 from salt.state import State
 
 from . import _saltutil_salt_contract as contract
+from ._saltutil_core_data import Opts
 from ._saltutil_core_expect import about_data, matches, parse
 from ._saltutil_core_faults import keep_render_errors_out_of_logs, render_fault
-from ._saltutil_core_protocol import Opts
-from ._saltutil_salt_loader import unmet_matches
+from ._saltutil_salt_matchers import unmet_matches
 from ._saltutil_salt_stack import Caller
 
 _BROKEN_PILLAR = "Pillar failed to render"

@@ -20,13 +20,13 @@ from typing import TYPE_CHECKING
 
 import salt.transport
 import salt.utils.event
-import salt.utils.msgpack
 import salt.utils.process
 from salt.exceptions import CommandExecutionError, SaltDeserializationError
 
 from . import _saltutil_core_protocol as protocol
-from ._saltutil_core_protocol import EventData, Opts
-from ._saltutil_core_timebox import TICK, Deadline
+from ._saltutil_core_data import EventData, Opts
+from ._saltutil_core_deadline import TICK, Deadline
+from ._saltutil_salt_frames import Frames
 
 if TYPE_CHECKING:
     import psutil
@@ -60,6 +60,10 @@ class Sender:
     def close(self) -> None:
         self._bus.destroy()
 
+    def send(self, message_id: str, *events: Event) -> bool:
+        """Fire events for the hook, which puts *message_id* into its answers."""
+        return self.fire((tag, protocol.stamped(data, message_id)) for tag, data in events)
+
     def fire(self, events: Iterable[Event]) -> bool:
         try:
             return all(self._bus.fire_event(dict(data), tag, timeout=500) for tag, data in events)
@@ -73,28 +77,7 @@ def fire(opts: Opts, events: Iterable[Event]) -> bool:
         return sender.fire(events)
 
 
-class Frames:
-    """Cut a byte stream into events. Some releases put a length before each msgpack frame."""
-
-    def __init__(self) -> None:
-        self._prefixed: bool | None = None
-        self._buffer = bytearray()
-        self._unpacker = salt.utils.msgpack.Unpacker(raw=True)
-
-    def feed(self, chunk: bytes) -> list[bytes]:
-        if self._prefixed is None:
-            self._prefixed = chunk[0] < 0x80  # A frame is a map, and those start at 0x80.
-        if self._prefixed:
-            self._buffer += chunk
-            while len(self._buffer) >= (end := 4 + int.from_bytes(self._buffer[:4], "big")):
-                self._unpacker.feed(self._buffer[4:end])
-                del self._buffer[:end]
-        else:
-            self._unpacker.feed(chunk)
-        return [frame[b"body"] for frame in self._unpacker]
-
-
-class Subscription:
+class Listener:
     """Reads all the time, in a thread, because the daemon drops a subscriber that falls behind.
 
     It sets ``hash_type`` in *opts* to the one that the daemon runs with.

@@ -20,13 +20,11 @@ from typing import Any
 import salt.minion
 import salt.transport.frame
 import salt.utils.platform
-import salt.version
 
+from ._saltutil_core_data import Opts
 from ._saltutil_core_faults import Failure, Fault
-from ._saltutil_core_protocol import Opts
-from ._saltutil_salt_bus import Frames
-
-RELEASE: tuple[int, int] = tuple(salt.version.__saltstack_version__.info[:2])
+from ._saltutil_salt_frames import Frames
+from ._saltutil_salt_release import RELEASE
 
 Rows = Mapping[str, str]
 
@@ -289,18 +287,18 @@ def problems(*capabilities: Capability) -> list[str]:
 
 def require(*capabilities: Capability) -> None:
     if broken := [fault for capability in capabilities for fault in capability.broken]:
-        raise misfit(*broken)
+        raise unsupported_salt(*broken)
 
 
 def confirm(assumption: str, holds: object) -> None:
     if not holds:
-        raise misfit(f"it assumes that {assumption}")
+        raise unsupported_salt(f"it assumes that {assumption}")
 
 
-def misfit(*causes: str) -> Failure:
+def unsupported_salt(*causes: str) -> Failure:
     cause = "; ".join(dict.fromkeys(causes))
-    text = f"saltutil-wait does not fit this Salt: {cause}. Upgrade it, or pass wait=False"
-    return Failure([Fault(text, "misfit")])
+    text = f"saltutil-wait does not support this Salt: {cause}. Upgrade it, or pass wait=False"
+    return Failure([Fault(text, "unsupported")])
 
 
 def _fault_of(target: str, names: str) -> str | None:

@@ -1,10 +1,7 @@
-"""Read the grains through Salt, notice the sources that break, and settle them with the pillar.
+"""Read the grains through Salt, and notice the sources that break.
 
-Salt only logs a source that breaks. And it reads the grains before it fetches the pillar, so a
-grain that reads the pillar is always one refresh behind.
-
-A source that breaks is a fault only if a grain that the minion holds would go because of it. A
-file of the configuration is one if it has broken since the minion's grains were read.
+Salt only logs a custom grain that raises, and goes on without it. Real trees have such modules,
+broken for years, so one is a fault only if a grain that the minion holds would go because of it.
 """
 
 from __future__ import annotations
@@ -13,128 +10,39 @@ import collections
 import inspect
 import logging
 import os
-import pathlib
-import re
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping
 
-import salt.config
-import salt.grains.extra
 import salt.loader
 import salt.payload
-import salt.utils.platform
-import salt.utils.yaml
-from salt.exceptions import SaltConfigurationError
 from salt.loader.lazy import LazyLoader
 
 from . import _saltutil_salt_contract as contract
-from ._saltutil_core_changes import (
-    Note,
-    changed_grains,
-    changed_leaves,
-    code_stamp,
-    differs,
-    read_note,
-    write_note,
-)
+from ._saltutil_core_changes import changed_grains
+from ._saltutil_core_data import Grains, GrainSources, Opts, Pillar
 from ._saltutil_core_faults import Fault, describe, raised_at
-from ._saltutil_core_protocol import Grains, GrainSources, Opts, Pillar
+from ._saltutil_core_files import code_stamp, drop_grains_cache
+from ._saltutil_core_notes import Note, read_note, write_note
+from ._saltutil_core_reading import Breakage, Reading
+from ._saltutil_salt_grain_files import ConfigFiles, text_at
 from ._saltutil_salt_host import forget_host
-from ._saltutil_salt_loader import WatchedData, copy_opts, watched, with_globals
+from ._saltutil_salt_overlay import WatchedData, copy_opts, watched, with_globals
 
 log = logging.getLogger(__name__)
 
-# The options in which the hook keeps, for itself and its jobs, when the daemon's grains were read
-# and which source gave which. They change with those grains, so unlike a file they are never stale.
-READ_AT = "__saltutil_wait_grains_read_at"
+# The option in which the hook keeps, for itself and its jobs, which source gave which grain. It
+# changes together with the daemon's grains, so unlike a file it is never out of date.
 SOURCES = "__saltutil_wait_grain_sources"
+
+# What a call says that it was waiting for, if a grain hangs.
+READING_GRAINS = "this job's grains"
 
 _SALTS_OWN = os.path.dirname(os.path.realpath(salt.__file__)) + os.sep
 _MAX_FAULTS = 10
-_MAX_COMPILES = 4
 _UNSENDABLE = "the grain {} holds a value that Salt cannot serialise"
 # Sources are named after their modules and functions, which cannot have these names.
 _CONFIG = "the configuration"
 _PROXY = "the proxy"
-
-
-class Breakage(NamedTuple):
-    """A source of grains that did not work."""
-
-    source: str  # A function such as "rack.position", or a whole module such as "rack".
-    message: str
-    path: str = ""  # Of its code, if it is a custom grain.
-    in_a_grain: bool = False
-
-    @property
-    def module(self) -> str:
-        return self.source.partition(".")[0]
-
-    def covers(self, source: str) -> bool:
-        return self.source in (source, source.partition(".")[0]) or source == self.module
-
-
-class Reading(NamedTuple):
-    """The grains, or why they could not be read in full. What would be lost has its old value."""
-
-    grains: Grains
-    fault: Fault | None = None
-    reads_pillar: bool = False
-    curable: bool = False  # All that is to blame reads the pillar, so a new one may cure it.
-    blamed: Sequence[Breakage] = ()
-    harmless: Sequence[Breakage] = ()
-    time: float = 0  # When the read began.
-    sources: GrainSources | None = None  # None if the grains have come from Salt's cache.
-
-    @property
-    def incurable_fault(self) -> Fault | None:
-        return None if self.curable else self.fault
-
-
-class Settling:
-    """Brings grains and pillar into agreement.
-
-    *read* reads the grains by a given pillar. Their *reading* by the first *pillar* may be in hand.
-    """
-
-    def __init__(
-        self, read: Callable[[Pillar], Reading], pillar: Pillar, reading: Reading | None = None
-    ) -> None:
-        self.reading = reading or read(pillar)
-        self._read = read
-        self._pillar = pillar
-        self._compiles = 0
-
-    def needs_another_compile(self, pillar: Pillar) -> bool:
-        """Take the pillar that was compiled from ``reading``, and read again what depends on it."""
-        self._compiles += 1
-        old = self.reading
-        if not old.reads_pillar or not differs("pillar", self._pillar, pillar):
-            return False
-        new = self._read(pillar)
-        leaves = changed_leaves(old.grains, new.grains)
-        if leaves:
-            # What has changed even by the old pillar, as a clock does, is not the new one's doing.
-            leaves -= changed_leaves(old.grains, self._read(self._pillar).grains)
-        changed = sorted({str(path[0]) for path in leaves})
-        gained = any(old.grains.get(name) is None for name in changed)
-        # The master targets by the grains of the last compile. So it is sent none that come of a
-        # broken pillar, unless they are new, and may be just what that pillar lacks.
-        if pillar.get("_errors") and not gained:
-            return False
-        self.reading = new
-        self._pillar = pillar
-        if new.incurable_fault or not changed:
-            return False
-        if self._compiles < _MAX_COMPILES:
-            return True
-        cause = (
-            f"the grains and the pillar do not settle: after {self._compiles} compiles, each still "
-            f"changes the other (grains: {', '.join(changed)})"
-        )
-        self.reading = Reading(new.grains, Fault(cause))
-        return False
 
 
 def read_grains(
@@ -146,7 +54,7 @@ def read_grains(
     so that cache does not change.
     """
     # First, because Salt ends the process if its main configuration file does not parse.
-    files = _Files(opts)
+    files = ConfigFiles(opts)
     if files.faults:
         return Reading(dict(opts.get("grains") or {}), _summary(files.faults))
     forget_host()
@@ -154,7 +62,7 @@ def read_grains(
     watch.read(proxy, force or not _cache_is_safe(opts))
     contract.confirm(contract.GRAINS_ARE_WATCHED, watch.has_seen_it_all)
     # Again, because a file may have broken after that check, and before Salt came to it.
-    reading = _judge(opts, watch, _Files(opts))
+    reading = _judge(opts, watch, ConfigFiles(opts))
     if not on_trial:
         _remember(opts, watch, reading)
     return reading
@@ -167,7 +75,7 @@ def read_unjudged(opts: Opts, proxy: LazyLoader | None, force: bool) -> Reading:
     return Reading(watch.grains, time=watch.time, sources=watch.sources)
 
 
-def _judge(opts: Opts, watch: _Watch, files: _Files) -> Reading:
+def _judge(opts: Opts, watch: _Watch, files: ConfigFiles) -> Reading:
     held = opts.get("grains") or {}
     lost = set(held).difference(watch.grains)
     known = _known_sources(opts, watch) if lost else {}
@@ -192,7 +100,7 @@ def _judge(opts: Opts, watch: _Watch, files: _Files) -> Reading:
     return reading._replace(
         grains={**sound, **{name: held[name] for name in held if name not in sound}},
         fault=_summary([*map(_sentence, blamed), *others], of_a_file=bool(blamed)),
-        curable=not others and all(each.module in watch.readers for each in blamed),
+        may_need_new_pillar=not others and all(each.module in watch.readers for each in blamed),
         blamed=blamed,
     )
 
@@ -211,7 +119,7 @@ def is_to_blame(
         sources = [source for source in known if name in known[source]]
         if sources:
             is_its_own = any(map(broken.covers, sources))
-        elif str(name) in _text_at(broken.path):
+        elif str(name) in text_at(broken.path):
             is_its_own = True
         else:
             is_its_own = not was_broken_already and name not in explained
@@ -228,12 +136,6 @@ def _known_sources(opts: Opts, watch: _Watch) -> GrainSources:
         key = source if source in running or not names else source.partition(".")[0]
         known.setdefault(key, []).extend(names)
     return known
-
-
-def _text_at(path: str) -> str:
-    if not os.path.isfile(path):
-        return ""
-    return pathlib.Path(path).read_text(errors="replace")
 
 
 def _unsendable(opts: Opts, grains: Grains) -> list[str]:
@@ -279,14 +181,6 @@ def volatile_grains(opts: Opts, proxy: LazyLoader | None) -> list[str]:
     time.sleep(1)
     second = read_grains(opts, proxy, pillar, force=True, on_trial=True).grains
     return changed_grains(first, second)
-
-
-def drop_grains_cache(opts: Opts) -> None:
-    if opts.get("grains_cache"):
-        try:
-            pathlib.Path(opts["cachedir"], "grains.cache.p").unlink(missing_ok=True)
-        except OSError as exc:  # On Windows, a reader may have it open.
-            log.error("Could not remove the grains cache: %s", exc)
 
 
 def _sentence(broken: Breakage) -> str:
@@ -353,7 +247,7 @@ class _Watch:
         if self._loader is None or not (names and self.broken):
             return set()
         working = self._loader.file_mapping.keys() - {each.module for each in self.broken}
-        code = "".join(_text_at(self._loader.file_mapping[module][0]) for module in working)
+        code = "".join(text_at(self._loader.file_mapping[module][0]) for module in working)
         return {name for name in names if f'"{name}"' in code or f"'{name}'" in code}
 
     def _custom_path(self, module: str) -> str | None:
@@ -402,86 +296,3 @@ def _is_grain(function: Callable[..., object]) -> bool:
         if required and name not in ("proxy", "grains"):
             return False
     return True
-
-
-class _Files:
-    """The files that Salt rereads for their grains. It skips one that is broken."""
-
-    def __init__(self, opts: Opts) -> None:
-        self.faults: list[str] = []
-        self.suspects: list[str] = []  # These say nothing of grains, but may have until now.
-        self.edited = False  # A file with grains in it has changed since the held ones were read.
-        self._since = opts.get(READ_AT) or _changed_at(opts["pidfile"])
-        if "conf_file" in opts:
-            self._check_configuration(opts)
-            self._check_static_file(opts)
-
-    def _check_configuration(self, opts: Opts) -> None:
-        main = opts["conf_file"]
-        config = self._read(main, is_main=True) if os.path.isfile(main) else {}
-        include = with_globals(salt.config.include_config, _read_conf_file=self._read)
-        include(config.get("default_include", opts["default_include"]), main, verbose=False)
-        include(config.get("include"), main, verbose=False)
-
-    def _read(self, path: str, is_main: bool = False) -> Opts:
-        try:
-            config: Opts = salt.config._read_conf_file(path)
-        except SaltConfigurationError:
-            fault = f"{path} is not a valid configuration file; see the minion log"
-            if is_main:
-                self.faults.append(fault)
-            elif re.search("grains|include", _text_at(path)):
-                self._note(path, fault)
-            elif _changed_at(path) > self._since:
-                self.suspects.append(fault)
-            return {}
-        if config.get("grains") and not isinstance(config["grains"], dict):
-            self._note(path, f"{path} does not hold 'name: value' pairs under grains")
-        elif "grains" in config:
-            self._note(path, None)
-        return config
-
-    def _check_static_file(self, opts: Opts) -> None:
-        main = opts["conf_file"]
-        folder = main if os.path.isdir(main) else os.path.dirname(main)
-        if salt.utils.platform.is_proxy():
-            folder = os.path.join(folder, "proxy.d", opts["id"])
-        path = pathlib.Path(folder, "grains")
-        # If it was deleted, only its folder shows when.
-        self._note(str(path) if path.exists() else folder, _static_file_fault(path))
-
-    def _note(self, path: str, fault: str | None) -> None:
-        is_edited = _changed_at(path) > self._since
-        self.edited |= is_edited
-        if fault and is_edited:
-            self.faults.append(fault)
-        elif fault:
-            log.warning("Going on, because no grain is lost by it: %s", fault)
-
-
-def _changed_at(path: str) -> float:
-    """Return when a file was last written, renamed or given other rights, or 0 without one."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return 0
-    return max(status.st_mtime, status.st_ctime)
-
-
-def _static_file_fault(path: pathlib.Path) -> str | None:
-    # This is the parser that Salt uses for this file: since 3008, PyYAML's own.
-    parser = getattr(salt.grains.extra, "yaml", salt.utils.yaml)
-    try:
-        if not path.is_file():
-            return None
-        grains = parser.safe_load(path.read_bytes())
-    except OSError as exc:
-        return str(exc)
-    except Exception as exc:  # It is not always a YAMLError: a bad date is a ValueError.
-        mark = getattr(exc, "problem_mark", None)
-        if mark:
-            return f"{path} is not valid YAML near line {mark.line + 1}"
-        return f"{path} is not valid YAML"
-    if grains and not isinstance(grains, dict):
-        return f"{path} does not hold 'name: value' pairs"
-    return None

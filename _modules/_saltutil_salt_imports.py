@@ -17,14 +17,13 @@ import zipimport
 from collections.abc import Collection, Iterator
 from typing import Any
 
-import salt._logging.impl
 import salt.config
 import salt.loader
 from salt.loader.lazy import LOADED_BASE_NAME
 
 from . import _saltutil_salt_origin as origin
-from ._saltutil_core_changes import code_files
-from ._saltutil_core_protocol import Opts
+from ._saltutil_core_data import Opts
+from ._saltutil_core_files import code_files
 
 log = logging.getLogger(__name__)
 

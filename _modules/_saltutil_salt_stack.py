@@ -15,7 +15,7 @@ from salt.loader.lazy import LazyLoader
 from salt.state import BaseHighState, State
 
 from . import _saltutil_salt_contract as contract
-from ._saltutil_core_protocol import Grains, Opts, Pillar
+from ._saltutil_core_data import Grains, Opts, Pillar, View
 from ._saltutil_salt_loader import linked_loaders, rebind, unload
 
 # Where stock saltutil remembers, for the rest of a job, which environments the top file chose.
@@ -48,16 +48,6 @@ class Choice(NamedTuple):
     highstate: BaseHighState
     environments: Collection[str]
     whitelist: object
-
-
-class View(NamedTuple):
-    """What it takes to compile the pillar of one scope."""
-
-    saltenv: str | None
-    pillarenv: str | None
-    override: Pillar | None
-    held: Pillar | None  # With an override, the pillar that the scope has now.
-    roster_grains: Grains
 
 
 class Scope:
@@ -159,9 +149,11 @@ class Caller:
     def continuing(self) -> list[Scope]:
         """Return the scopes that go on after this call, and may then read pillar or grains."""
         calls = self.outside.calls
-        # A lone call to us, or to state.apply, reads nothing afterwards. It is spared a compile.
-        lone = self._one_function and all(call.module in ("saltutil", "state") for call in calls)
-        if lone or not calls:
+        # If we or state.apply are the whole job, nothing reads data afterwards: spare a compile.
+        is_whole_job = self._one_function and all(
+            call.module in ("saltutil", "state") for call in calls
+        )
+        if is_whole_job or not calls:
             return self.runs
         return [*self.runs, self.outside]
 

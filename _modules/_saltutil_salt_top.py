@@ -15,18 +15,15 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-import salt.channel.client
 import salt.config
 import salt.fileclient
-import salt.pillar
 import salt.state
-import salt.utils.dictupdate
 import salt.utils.url
 from salt.exceptions import SaltException, SaltRenderError
 
-from ._saltutil_core_protocol import Opts, Pillar
-from ._saltutil_salt_loader import Overlay, copy_opts
+from ._saltutil_core_data import Opts, Pillar
 from ._saltutil_salt_master import SERVER_ERROR, confirms_absence, download_error
+from ._saltutil_salt_overlay import Overlay, copy_opts
 from ._saltutil_salt_stack import Choice
 
 log = logging.getLogger(__name__)
@@ -60,13 +57,15 @@ def read_top(opts: Opts, pillar: Pillar, client: salt.fileclient.Client) -> Top:
     """Read the top file by *pillar* and by the grains in *opts*."""
     faults: list[str] = []
     depends_on: set[str] = set()
-    checked = _noting_inputs(opts, _checked(client, faults), depends_on)
+    # Salt puts the master's choice of renderer into the options that it is given.
+    own = copy_opts(opts)
+    checked = _noting_inputs(own, _checked(client, faults), depends_on)
     arguments: dict[str, object] = {"initial_pillar": pillar}
     # Before 3006.5 it makes a client of its own, and ours has to take that one's place.
     if "file_client" in inspect.signature(salt.state.HighState).parameters:
         arguments["file_client"] = checked
     with (
-        salt.state.HighState(copy_opts(opts), **arguments) as highstate,
+        salt.state.HighState(own, **arguments) as highstate,
         _using(highstate, checked),
     ):
         matches = _top_matches(highstate, faults, always=False)

@@ -17,36 +17,37 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import importlib.util
 import logging
-import marshal
 import os
 import pathlib
 import shutil
 import sys
 import time
-import types
 import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Collection, Iterator, Mapping
 
 import salt.utils.files
-import salt.utils.hashutils
 
-from ._saltutil_core_changes import code_stamp
-from ._saltutil_core_timebox import Deadline
+from ._saltutil_core_deadline import Deadline
+from ._saltutil_core_files import (
+    code_stamp,
+    file_hash,
+    form_of,
+    forms_in,
+    live_files,
+    once_free,
+    source_of,
+)
+from ._saltutil_sync_bytecode import copy_bytecode, remove_damaged_bytecode
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 _WORKSPACE = ".sync-"
 # A file that a newer sync leaves in a workspace, named after a module type. Removing the staged
 # files is not enough: there may be none yet, and Windows would not remove one that is open.
 _VOID = ".void"
 _MAX_LOCK_WAIT = 3.0
-_MAX_DENIAL = 2.0
-_BYTECODE_HEADER = 16
 # On Windows, Python turns 0o700 into an ACL that inherits nothing from Salt's own. Files that are
 # renamed out of such a folder would take it along.
 _FOLDER_MODE = 0o777 if sys.platform == "win32" else 0o700
@@ -122,7 +123,7 @@ class Workspace:
     def live_digest(self, path: str, hash_type: str) -> str | None:
         if not self.has(path):
             return None
-        return digest(os.path.join(self.folder, path), hash_type)
+        return file_hash(os.path.join(self.folder, path), hash_type)
 
     def stage(self, form: str, source: str) -> str:
         """Copy a file in, and return where it is."""
@@ -131,9 +132,15 @@ class Workspace:
             _copy_privately(source, staged)
         return staged
 
-    def build_tree(self, writes: Mapping[str, str], removals: Collection[str]) -> str:
+    def scratch_folder(self) -> str:
+        """Name a folder that goes when the workspace does."""
+        return os.path.join(self._path, "scratch")
+
+    def build_tree(
+        self, writes: Mapping[str, str], removals: Collection[str], name: str = "candidate"
+    ) -> str:
         """Return a copy of the live folder, as ``install`` would leave it."""
-        tree = os.path.join(self._path, "candidate")
+        tree = os.path.join(self._path, name)
         try:
             os.mkdir(tree)
             kept = set(live_files(self.folder)).difference(removals)
@@ -143,7 +150,7 @@ class Workspace:
                 os.makedirs(os.path.dirname(target), exist_ok=True)
                 once_free(shutil.copy2, source, target)
                 if path not in writes:
-                    _copy_bytecode(source, target)
+                    copy_bytecode(source, target)
             for path in _linked_folders(self.folder):
                 target = os.path.join(tree, path)
                 # A write that goes through the link would reach the live code.
@@ -284,32 +291,6 @@ class Workspace:
             time.sleep(0.02)
 
 
-def once_free(read: Callable[..., T], *arguments: object) -> T:
-    """Call *read*. Windows denies it a file for a moment while another sync replaces that."""
-    give_up = time.monotonic() + _MAX_DENIAL
-    while sys.platform == "win32" and time.monotonic() < give_up:
-        try:
-            return read(*arguments)
-        except PermissionError:
-            time.sleep(0.02)
-    return read(*arguments)
-
-
-def digest(path: str, hash_type: str) -> str | None:
-    try:
-        return str(once_free(salt.utils.hashutils.get_hash, path, hash_type))
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        return None
-
-
-def listing(folder: str) -> Iterator[str]:
-    """Yield each file below *folder*, relative to it and with forward slashes."""
-    for parent, _, names in os.walk(folder):
-        below = os.path.join(parent, "").removeprefix(os.path.join(folder, ""))
-        for name in names:
-            yield below.replace(os.sep, "/") + name
-
-
 def make_private_folder(folder: str) -> None:
     if not os.path.isdir(folder):
         make_private_folder(os.path.dirname(folder))
@@ -323,71 +304,6 @@ def remove_empty_folders(folder: str) -> None:
                 os.rmdir(parent)
             except OSError as exc:
                 log.debug("Keeping %s: %s", parent, exc)
-
-
-def source_of(relative: str) -> str:
-    """Return the source that a bytecode file belongs to; any other file is its own."""
-    *parents, name = relative.split("/")
-    if parents[-1:] == ["__pycache__"] and ".pyc" in name:
-        stem = name.partition(".pyc")[0].partition(".cpython")[0]
-        return "/".join([*parents[:-1], f"{stem}.py"])
-    return relative
-
-
-def remove_damaged_bytecode(folder: str) -> None:
-    """Python trusts bytecode by its header. If a power loss has cut the rest, every import fails.
-
-    Salt's sync deletes all bytecode, which costs each later job the time to compile again.
-    """
-    for form in forms_in(folder):
-        for name in listing(os.path.join(folder, form)):
-            # saltutil.py sees to that of its own helpers, as it imports them.
-            if source_of(name) == name or name.startswith("__pycache__/_saltutil_"):
-                continue
-            path = os.path.join(folder, form, name)
-            try:
-                if _is_damaged(pathlib.Path(path).read_bytes()):
-                    log.warning("Removing %s, which is damaged", path)
-                    os.remove(path)
-            except FileNotFoundError:
-                log.debug("Another sync has removed %s", path)
-            except OSError as exc:
-                log.warning("Could not check or remove %s: %s", path, exc)
-
-
-def _is_damaged(bytecode: bytes) -> bool:
-    if not bytecode.startswith(importlib.util.MAGIC_NUMBER):  # Python does without such a file.
-        return False
-    try:
-        return not isinstance(marshal.loads(bytecode[_BYTECODE_HEADER:]), types.CodeType)
-    except (EOFError, ValueError, TypeError, SystemError):
-        return True
-
-
-def _copy_bytecode(source: str, target: str) -> None:
-    """Spare a trial the compiling. The bytecode fits any copy that has the time of its source."""
-    cached = importlib.util.cache_from_source(source)
-    if source.endswith(".py") and os.path.exists(cached):
-        copy = importlib.util.cache_from_source(target)
-        os.makedirs(os.path.dirname(copy), exist_ok=True)
-        once_free(shutil.copyfile, cached, copy)
-
-
-def form_of(path: str) -> str:
-    return path.partition("/")[0]
-
-
-def live_files(folder: str) -> Iterator[str]:
-    """Yield the synced files: no workspaces, no bytecode and no dangling links."""
-    for form in forms_in(folder):
-        for name in listing(os.path.join(folder, form)):
-            if source_of(name) == name and os.path.isfile(os.path.join(folder, form, name)):
-                yield f"{form}/{name}"
-
-
-def forms_in(folder: str) -> list[str]:
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    return [name for name in names if not name.startswith(".")]
 
 
 def _linked_folders(folder: str) -> Iterator[str]:

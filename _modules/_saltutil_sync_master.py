@@ -3,9 +3,6 @@
 A master's folder also holds modules that were put there by hand. So this deletes only what an
 earlier sync has seen the file server serve.
 
-What the folder holds is no baseline for a push, since ``salt-run saltutil.sync_all`` or a dry run
-may have put the push there already. So each good sync leaves a record: a copy of its files.
-
 The runner may be of another release than this file. It uses nothing else of ours, so the public
 names here, and what they mean, stay as they are. ``INTERFACE`` rises whenever they gain something.
 """
@@ -15,41 +12,34 @@ from __future__ import annotations
 import builtins
 import contextlib
 import filecmp
-import io
 import logging
 import os
-import pathlib
 import re
-import sys
-import tempfile
-import types
-import zipfile
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
 
 import salt.loader
-import salt.pillar
-import salt.utils.atomicfile
-import salt.utils.minions
 from salt.exceptions import CommandExecutionError
 
 from . import _saltutil_core_expect as expect
 from . import _saltutil_salt_contract as contract
-from ._saltutil_core_changes import read_note, write_note
+from ._saltutil_core_data import Grains, Opts
+from ._saltutil_core_deadline import Deadline
 from ._saltutil_core_faults import Failure, Fault
-from ._saltutil_core_protocol import Grains, Opts
-from ._saltutil_core_timebox import Deadline, announce
-from ._saltutil_salt_code import NOT_FOR_MINIONS, Module, Tree, Trial
-from ._saltutil_sync_candidate import Candidate, Modules, Question, Verdict
-from ._saltutil_sync_engine import Sync, module_name
-from ._saltutil_sync_install import Overtaken, form_of, listing, live_files, source_of
+from ._saltutil_core_files import form_of, listing, live_files, module_name, source_of
+from ._saltutil_core_notes import read_note, write_note
+from ._saltutil_salt_tree import Tree
+from ._saltutil_salt_trial import NOT_FOR_MINIONS, Module, Trial
+from ._saltutil_sync_baseline import held_baseline, recorded_baseline, write_record
+from ._saltutil_sync_candidate import Candidate, Modules
+from ._saltutil_sync_engine import Sync
+from ._saltutil_sync_install import Overtaken
+from ._saltutil_sync_pillar_use import trace_pillar_compiles
 from ._saltutil_sync_source import Source
+from ._saltutil_sync_verdict import Baseline, Question, Verdict
 
 log = logging.getLogger(__name__)
 
 INTERFACE = 3
-
-Files = dict[str, bytes]  # The content of synced files, by paths such as "modules/app.py".
 
 _WAY_OUT = (
     "Fix what is named. To accept it regardless, roll out once with 'saltutil.keep_last_good: "
@@ -84,7 +74,7 @@ def used_by_pillar(
     Salt's loaders have run those under "loaded", and Python's ``import`` those under "imported".
     """
     tree = Tree(opts, None, Deadline(seconds), folder)
-    return tree.run(_used_by_pillar, minions, waiting_for="a pillar to compile")
+    return tree.run(trace_pillar_compiles, minions, waiting_for="a pillar to compile")
 
 
 class MasterSync(contextlib.ExitStack):
@@ -172,14 +162,17 @@ class MasterSync(contextlib.ExitStack):
 
     def _judge(self, sync: Sync, served: list[str], deadline: Deadline) -> bool:
         """Raise if the push is refused. False if more is left out, which takes a new plan."""
-        tree, pushed = self._candidate(sync, served, deadline)
+        self.after = sync.build_tree() or sync.workspace.folder
+        baseline = self._baseline(sync, served)
+        self.before = baseline.folder
+        tree = Tree(self._opts, None, deadline, self.after)
         verdict = Verdict()
-        if not tree.is_live:
+        if self.after != self.before:
             # Pillar is compiled with each minion's grains. The master's own stand in for those.
-            grains = tree.live().run(_own_grains, waiting_for="the master's grains")
+            grains = tree.at(self.before).run(_own_grains, waiting_for="the master's grains")
             tree.opts = {**self._opts, "grains": grains}
-            question = Question(sync.forms, pushed, grains=grains)
-            verdict = Candidate(tree, on_master=True).judge(question)
+            question = Question(sync.forms, grains=grains)
+            verdict = Candidate(tree, baseline, on_master=True).judge(question)
         if misplaced := _misplaced(tree, verdict, served):
             self.left_out.update(misplaced)
             return False
@@ -198,35 +191,13 @@ class MasterSync(contextlib.ExitStack):
             log.warning("Going on, although the master cannot load %s", name)
         return True
 
-    def _candidate(
-        self, sync: Sync, served: list[str], deadline: Deadline
-    ) -> tuple[Tree, list[str]]:
-        """Give the code as it would be, and name the modules that the push adds or changes."""
-        live = sync.workspace.folder
-        self.before = live
-        self.after = sync.build_tree() or live
-        record = _read_record(self._opts)
-        if record is None:
-            # What was put here by hand is no sign of an earlier sync.
-            held = set(live_files(live)).intersection(served)
-            self.lacks_record = any(form_of(path) != "runners" for path in held)
-            return Tree(self._opts, None, deadline, self.after), sync.pushed(held, "runners")
-
-        files = _read_files(self.after)
-        by_hand = {path: files[path] for path in files.keys() - set(served)}
-        before = {**record, **by_hand}
-        if self.after == live:
-            if files == before:
-                return Tree(self._opts, None, deadline), []
-            # Live code is taken to be its own baseline, so judge a copy.
-            self.after = sync.workspace.build_tree({}, ())
-        folder = tempfile.TemporaryDirectory(prefix="saltutil-wait-", dir=self._opts["cachedir"])
-        self.before = self.enter_context(folder)
-        for path, content in before.items():
-            pathlib.Path(self.before, path).parent.mkdir(parents=True, exist_ok=True)
-            pathlib.Path(self.before, path).write_bytes(content)
-        pushed = [module_name(path) for path in files if files[path] != before.get(path)]
-        return _Push(self._opts, deadline, self.after, self.before), pushed
+    def _baseline(self, sync: Sync, served: list[str]) -> Baseline:
+        if baseline := recorded_baseline(self._opts, sync, self.after):
+            return baseline
+        # What was put here by hand is no sign of an earlier sync.
+        held = set(live_files(sync.workspace.folder)).intersection(served)
+        self.lacks_record = any(form_of(path) != "runners" for path in held)
+        return held_baseline(self._opts, sync, held, "runners")
 
     def _failing_ext_pillars(self, tree: Tree) -> tuple[list[str], list[str]]:
         """Name the external pillars that would not load, and those of them that do now.
@@ -235,10 +206,11 @@ class MasterSync(contextlib.ExitStack):
         """
         if not self._opts.get("ext_pillar"):
             return [], []
-        missing = tree.run(_missing_ext_pillars, waiting_for="the master's ext_pillars")
+        waiting_for = "the master's ext_pillars"
+        missing = tree.run(_missing_ext_pillars, waiting_for=waiting_for)
         before = missing
-        if missing and not tree.is_live:
-            before = tree.live().run(_missing_ext_pillars, waiting_for="the master's ext_pillars")
+        if missing and self.after != self.before:
+            before = tree.at(self.before).run(_missing_ext_pillars, waiting_for=waiting_for)
         return missing, [name for name in missing if name not in before]
 
     def _install(self, sync: Sync, served: list[str], dry_run: bool) -> None:
@@ -246,7 +218,6 @@ class MasterSync(contextlib.ExitStack):
             return os.path.join(sync.workspace.folder, path)
 
         self.replaced = [path for path in sync.writes if os.path.exists(live(path))]
-        accepted = _read_files(self.after)
         sync.back_up()
         sync.install()
         if sync.errors and sync.undo():
@@ -262,18 +233,7 @@ class MasterSync(contextlib.ExitStack):
         if sync.errors:
             raise CommandExecutionError("; ".join(sync.errors))
         if not dry_run:
-            _write_record(self._opts, {path: accepted[path] for path in served if path in accepted})
-
-
-class _Push(Tree):
-    """The code in *folder*, to be weighed against that in *before* and not the live code."""
-
-    def __init__(self, opts: Opts, deadline: Deadline, folder: str, before: str) -> None:
-        super().__init__(opts, None, deadline, folder)
-        self._before = before
-
-    def live(self) -> Tree:
-        return Tree(self.opts, None, self._deadline, self._before)
+            write_record(self._opts, sync, working=())
 
 
 def _misplaced(tree: Tree, verdict: Verdict, served: Collection[str]) -> dict[str, str]:
@@ -302,33 +262,6 @@ def _raises_os_error(trial: Trial) -> bool:
     return isinstance(error, type) and issubclass(error, OSError)
 
 
-def _read_files(folder: str) -> Files:
-    return {path: pathlib.Path(folder, path).read_bytes() for path in live_files(folder)}
-
-
-def _record_path(opts: Opts) -> str:
-    return os.path.join(opts["cachedir"], "saltutil-wait-master-record.zip")
-
-
-def _read_record(opts: Opts) -> Files | None:
-    """Give the files of the last good sync. None if the record is missing or damaged."""
-    try:
-        with zipfile.ZipFile(_record_path(opts)) as record:
-            return {path: record.read(path) for path in record.namelist()}
-    except (OSError, EOFError, zipfile.BadZipFile) as exc:
-        log.info("The master has no record of an earlier rollout: %s", exc)
-        return None
-
-
-def _write_record(opts: Opts, files: Files) -> None:
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as record:
-        for path in files:
-            record.writestr(path, files[path])
-    with salt.utils.atomicfile.atomic_open(_record_path(opts), "wb") as file:
-        file.write(content.getvalue())
-
-
 def _raise_if_any(faults: list[str], *ways_out: str) -> None:
     if faults:
         raise Failure(
@@ -336,7 +269,7 @@ def _raise_if_any(faults: list[str], *ways_out: str) -> None:
         )
 
 
-# All that follows runs in a child process.
+# These three run in a child process.
 
 
 def _own_grains(opts: Opts, proxy: None) -> Grains:
@@ -359,74 +292,3 @@ def _not_loading(opts: Opts, names: list[str], grains: object) -> list[str]:
     functions = salt.loader.minion_mods(own, utils=salt.loader.utils(own))
     loaded = salt.loader.pillars(own, functions)
     return [name for name in names if name not in loaded]
-
-
-def _used_by_pillar(opts: Opts, proxy: None, minions: list[str]) -> dict[str, list[str]]:
-    folder = os.path.join(opts["extension_modules"], "")
-    logging.disable()  # Salt logs the source of a pillar that fails to render.
-    calls = _Calls(folder)
-    for minion in minions:
-        announce(f"the pillar of {minion} to compile")
-        _, grains, _ = salt.utils.minions.get_minion_data(minion, opts)
-        sys.settrace(calls.on_call)
-        salt.pillar.Pillar(dict(opts), grains or {"id": minion}, minion, None).compile_pillar()
-        sys.settrace(None)
-
-    imported = set()
-    for module in list(sys.modules.values()):
-        members = getattr(module, "__dict__", {})
-        path = str(members.get("__file__"))
-        if path.startswith(folder) and "__salt_loader__" not in members:
-            imported.add(path.removeprefix(folder))
-
-    # A loader that looks for a function runs file after file until it finds it, and with each file
-    # its imports. So an import counts if it is named in code that was called, or in none that ran.
-    words = {path: _words(folder + path) for path in calls.ran | imported}
-
-    def named_by(paths: Collection[str]) -> set[str]:
-        return {each for each in imported for path in paths if _names(path, words[path], each)}
-
-    used = calls.called | (imported - named_by(words))
-    while more := named_by(used) - used:
-        used |= more
-    return {"loaded": sorted(calls.called), "imported": sorted(used & imported)}
-
-
-def _words(path: str) -> set[str]:
-    if not os.path.isfile(path):  # It lies in a zip file.
-        return set()
-    return set(re.findall(r"\w+", pathlib.Path(path).read_text(errors="replace")))
-
-
-def _names(path: str, words: Collection[str], imported: str) -> bool:
-    """Tell whether the file at *path*, which has *words*, may be what imports another."""
-    package, module = (module_name(each).split(".")[1] for each in (path, imported))
-    return path != imported and (module in words or module == package)
-
-
-class _Calls:
-    """Traces which files below *folder* run, and which of them are called once they are loaded."""
-
-    def __init__(self, folder: str) -> None:
-        self.ran: set[str] = set()
-        self.called: set[str] = set()
-        self._folder = folder
-        self._loading = False
-
-    def on_call(self, frame: types.FrameType, event: str, argument: object) -> Any:
-        code = frame.f_code
-        if not code.co_filename.startswith(self._folder):
-            return None
-        path = code.co_filename.removeprefix(self._folder)
-        self.ran.add(path)
-        if self._loading:
-            return None
-        if code.co_name in ("<module>", "__init__", "__virtual__"):
-            self._loading = True
-            return self._while_loading
-        self.called.add(path)
-        return None
-
-    def _while_loading(self, frame: types.FrameType, event: str, argument: object) -> Any:
-        self._loading = event != "return"
-        return self._while_loading

@@ -12,10 +12,9 @@ from collections.abc import Collection, Iterator, Mapping
 import salt.config
 
 from . import _saltutil_salt_origin as origin
-from ._saltutil_core_changes import SUFFIXES
-from ._saltutil_core_protocol import Opts
+from ._saltutil_core_data import Opts
+from ._saltutil_core_files import SUFFIXES, live_files
 from ._saltutil_salt_imports import imports_any
-from ._saltutil_sync_install import live_files
 from ._saltutil_sync_wanted import names_of
 
 _LOADED_ONCE = ("engines", "log_handlers", "proxy")

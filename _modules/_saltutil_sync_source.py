@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import logging
 import os
+import pathlib
 import stat
 import time
 from collections.abc import Mapping, Sequence
@@ -20,11 +22,14 @@ import salt.utils.url
 from salt.exceptions import SaltException
 from salt.utils.stringutils import to_bytes, to_str
 
-from . import _saltutil_sync_install as files
-from ._saltutil_core_changes import SUFFIXES, Note, read_note, write_note
+from ._saltutil_core_data import Opts
 from ._saltutil_core_expect import is_form
-from ._saltutil_core_protocol import Opts
+from ._saltutil_core_files import SUFFIXES, file_hash, once_free
+from ._saltutil_core_notes import Note, read_note, write_note
+from ._saltutil_core_own import SALTUTIL, helpers_digest, is_helper, stated_digest
 from ._saltutil_salt_master import SERVER_ERROR, confirms_absence, download_error, send_all
+
+log = logging.getLogger(__name__)
 
 # gitfs fails a request when another worker makes one of its two cache folders at the same moment.
 _ATTEMPTS = 3
@@ -96,7 +101,9 @@ class Source:
         # By saltenv and path, the versions that need no further request.
         self._versions: dict[str, dict[str, Version]] = {}
         # By saltenv, the digests that a rollout has sent. Cached files that fit one are current.
-        self.vouched_for: Mapping[str, str] = {}
+        self.known_digests: Mapping[str, str] = {}
+        # Whether the digest in saltutil.py may stand in for the hashes of our helpers.
+        self.trusts_helpers_digest = False
 
     @property
     def client(self) -> salt.fileclient.Client:
@@ -162,8 +169,10 @@ class Source:
         that the server confirms that it does not serve is left out, here and from the listing.
         """
         if saltenv not in self._versions:
-            self._versions[saltenv] = self._vouched_versions(saltenv)
+            self._versions[saltenv] = self._versions_by_known_digests(saltenv)
         known = self._versions[saltenv]
+        if self.trusts_helpers_digest and SALTUTIL in paths:
+            known.update(self._own_versions(saltenv))
         found = {path: known.get(path) for path in paths}
         for _ in range(_ATTEMPTS):
             paths = [path for path, version in found.items() if version is None]
@@ -186,12 +195,12 @@ class Source:
         environments of ``__env__`` share one hash cache, so a hash may be another one's.
         """
         path = self._cached(version.saltenv, version.path)
-        if files.digest(path, version.hash_type) == version.digest:
+        if file_hash(path, version.hash_type) == version.digest:
             return Copy(path, version.hash_type, version.digest)
         url = salt.utils.url.create(version.path)
         for _ in range(_ATTEMPTS):
-            path = files.once_free(self.client.cache_file, url, version.saltenv)
-            digest = files.digest(path, version.hash_type) if path else None
+            path = once_free(self.client.cache_file, url, version.saltenv)
+            digest = file_hash(path, version.hash_type) if path else None
             # If it differs, either it was cut short, which Salt's client does not report, or the
             # hash is wrong. A second read that is seen to reach the end tells which.
             if digest and (digest == version.digest or digest == self._served_digest(version)):
@@ -250,7 +259,7 @@ class Source:
             elif digest:
                 # Salt's client downloads nothing while its copy fits the old hash.
                 with contextlib.suppress(FileNotFoundError):  # Another sync has seen it too.
-                    files.once_free(os.remove, self._cached(version.saltenv, version.path))
+                    once_free(os.remove, self._cached(version.saltenv, version.path))
         return corrected
 
     def _note_read(self, version: Version, digest: str) -> None:
@@ -264,9 +273,9 @@ class Source:
     def _still_cached(note: Note) -> Note:
         return {key: note[key] for key in note if os.path.exists(key.partition("\n")[2])}
 
-    def _vouched_versions(self, saltenv: str) -> dict[str, Version]:
+    def _versions_by_known_digests(self, saltenv: str) -> dict[str, Version]:
         """Take the versions from the file cache, where they fit a part of the rollout's digest."""
-        hash_type, _, served = str(self.vouched_for.get(saltenv)).partition(":")
+        hash_type, _, served = str(self.known_digests.get(saltenv)).partition(":")
         if hash_type not in hashlib.algorithms_guaranteed:
             return {}
         hashes = {}
@@ -280,6 +289,32 @@ class Source:
                 versions[path] = Version(path, saltenv, hash_type, digest)
         return versions
 
+    def _own_versions(self, saltenv: str) -> dict[str, Version]:
+        """Ask for the version of ``saltutil.py``, and take its helpers' from the file cache.
+
+        The master has no bulk request for hashes, so each of our files would cost it one request
+        in every highstate. If any cached helper is not as the digest says, all are asked for.
+        """
+        (main,) = self._ask(saltenv, [SALTUTIL])
+        if main is None:
+            return {}
+        versions = {SALTUTIL: main}
+        paths = [SALTUTIL, *filter(is_helper, self.listing(saltenv))]
+        try:
+            cached = {
+                path: pathlib.Path(self._cached(saltenv, path)).read_bytes() for path in paths
+            }
+        except OSError as exc:
+            log.debug("Asking for each file of saltutil-wait: %s", exc)
+            return versions
+        digests = {path: hashlib.new(main.hash_type, cached[path]).hexdigest() for path in paths}
+        helpers = {os.path.basename(path): cached[path] for path in filter(is_helper, paths)}
+        is_current = digests[SALTUTIL] == main.digest
+        if is_current and stated_digest(cached[SALTUTIL]) == helpers_digest(helpers):
+            for path in paths:
+                versions[path] = Version(path, saltenv, main.hash_type, digests[path])
+        return versions
+
     def _modules(self, saltenv: str) -> list[str]:
         """List the files of the module types that minions sync."""
         paths = [path for path in self.listing(saltenv) if path.endswith(SUFFIXES)]
@@ -289,7 +324,7 @@ class Source:
         return os.path.join(self._opts["cachedir"], "files", saltenv, path)
 
     def _cached_digest(self, saltenv: str, path: str, hash_type: str) -> str | None:
-        return files.digest(self._cached(saltenv, path), hash_type) if can_store(path) else None
+        return file_hash(self._cached(saltenv, path), hash_type) if can_store(path) else None
 
     def _served_digests(self, versions: list[Version]) -> list[str | None]:
         """Read files from the server. Most fit into one answer, so ask for those all at once."""

@@ -21,7 +21,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import salt
 
-from ._saltutil_core_protocol import Opts
+from ._saltutil_core_data import Opts
 
 # The module type behind each dunder through which code calls a function by its name.
 _DUNDERS = {

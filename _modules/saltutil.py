@@ -1,5 +1,8 @@
 """Salt's ``saltutil``, with refreshes and syncs that can wait until the change is live.
 
+**To see how a call waits, read** ``_saltutil_job_wait.py`` **next.** It is one page: listen, make
+sure of the hook, fire, block.
+
 This file hides the stock module, and Salt has no fallback if it fails to load. It therefore
 imports none of its ``_saltutil_*`` helpers at load time, and every stock function works
 without them: an operator can always sync a fix.
@@ -7,7 +10,8 @@ without them: an operator can always sync a fix.
 For the same reason it is written for Python 3.6, on which SUSE ships Salt. The helpers need 3.10,
 so on an older Python every plain call is stock's.
 
-It has three parts: the new functions, the arguments, and the bootstrap.
+It has three parts: the functions, their arguments, and the bootstrap. The three main functions are
+written out. Every other ``refresh_*`` and ``sync_*`` gets the same arguments from ``_publish``.
 """
 
 import contextlib
@@ -62,85 +66,183 @@ if TYPE_CHECKING:
     __salt__: NamedLoaderContext
     __context__: NamedLoaderContext
 
-__version__ = "3.0.1"
+__version__ = "4.0.0"
 
 _log = logging.getLogger(__name__)
 
-_OLDEST_PYTHON = (3, 10)
-_DEFAULT_TIMEOUT = 30
-# None stands for "not given": module.run passes every default as if the user had typed it.
-_NEW_ARGUMENTS = {
-    "wait": None,
-    "timeout": None,
-    "details": False,
-    "notify_master": False,
-    "expect": None,
-}
-_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_PACKAGE_PREFIX = "_saltutil_wait_"
-# Each synced file of ours that Salt loads, and the files that go with it.
-_OWN_FILES = {
-    "modules/saltutil.py": ["modules/_saltutil_*.py"],
-    "states/saltutil_refresh.py": [],
-}
-# They are named here because the master's file list may be too old to show them.
-_HELPERS = {
-    "core": "changes expect faults protocol timebox",
-    "daemon": "connection hook queue",
-    "job": "call link plan report update waiting",
-    "salt": "apply bus code contract grains host imports loader master minion origin stack top",
-    "sync": "candidate engine install master restart source wanted",
-}
-# The state engine's reloads, a highstate's sync, and the one for sync_mods.
-_HOUSEKEEPING = (
-    "salt.state.module_refresh",
-    "salt.state.load_dynamic",
-    ".int.module.state.sls",  # A daemon's loader puts its master's name before this.
-)
-# What stands between a function and the code that has called it.
-_CALL_MACHINERY = re.compile(
-    r"salt\.loader\.lazy\..*|contextvars\..*|.*\.executor\..*|salt\.minion\._execute_job_function"
-)
-_NEW_DOC = """
 
-    .. rubric:: Added by saltutil-wait
+def refresh_pillar(
+    wait: object = None,
+    timeout: object = None,
+    clean_cache: object = True,
+    details: object = False,
+    notify_master: object = False,
+    expect: object = None,
+) -> object:
+    """
+    Have the minion fetch its pillar from the master again. It also rereads its grains and reloads
+    its modules.
 
     wait
-        Return only once the change is live, in the minion and in the rest of the calling
-        job; otherwise fail and say why. Defaults to the ``saltutil.wait`` option, or False.
+        Return only once the change is live, in the minion and in the rest of the calling job.
+        Otherwise fail and say why. Defaults to the ``saltutil.wait`` option, or False.
 
     timeout
         Seconds that a waiting call may take in all, or 0 for no limit. Defaults to the
         ``saltutil.timeout`` option, or 30.
 
-    details
-        With ``wait``, return a dict: the usual result under ``return``, the seconds taken,
-        what changed, and the outcome per master.
+    details : False
+        With ``wait``, return a dictionary that also says what has changed.
 
-    notify_master
+    notify_master : False
         When the refresh ends, send ``salt/minion/<id>/refresh/complete`` or
         ``salt/minion/<id>/refresh/failed`` to the master.
 
     expect
-        A condition, or a list of them, that must hold before the call succeeds: a synced name
-        such as ``modules.foo``, or a compound match such as ``I@db:host:*``. The call repeats
-        its work until they hold or ``timeout`` passes. Implies ``wait``.
+        A synced name such as ``modules.foo``, a compound match such as ``I@db:host:*``, or a list
+        of them. The call repeats until they hold or ``timeout`` passes. Implies ``wait``.
 
-    CLI Example:
+    clean_cache : True
+        Have the master compile the pillar anew, even if it has ``pillar_cache`` on.
+
+    CLI Examples:
 
     .. code-block:: bash
 
-        salt '*' saltutil.{name} wait=True timeout=60
+        salt '*' saltutil.refresh_pillar wait=True
+        salt '*' saltutil.refresh_pillar expect='I@db:host:*' timeout=60
     """
-_SERVED_DOC = """
-    ``served`` is for ``saltutil.rollout``, which passes the digests of the modules that it serves.
+    asked = _Asked(wait, timeout, details, notify_master, expect)
+    return _dispatch(_own_opts(), "refresh_pillar", asked, {"clean_cache": clean_cache})
+
+
+def refresh_grains(
+    wait: object = None,
+    timeout: object = None,
+    details: object = False,
+    notify_master: object = False,
+    expect: object = None,
+    **kwargs: object,
+) -> object:
     """
+    Have the minion read its grains again, and fetch the pillar that goes with them. This syncs no
+    file; for a new or changed ``_grains`` module, use ``saltutil.sync_all``.
+
+    wait
+        Return only once the change is live, in the minion and in the rest of the calling job.
+        Otherwise fail and say why. Defaults to the ``saltutil.wait`` option, or False.
+
+    timeout
+        Seconds that a waiting call may take in all, or 0 for no limit. Defaults to the
+        ``saltutil.timeout`` option, or 30.
+
+    details : False
+        With ``wait``, return a dictionary that also says what has changed.
+
+    notify_master : False
+        When the refresh ends, send ``salt/minion/<id>/refresh/complete`` or
+        ``salt/minion/<id>/refresh/failed`` to the master.
+
+    expect
+        A synced name such as ``modules.foo``, a compound match such as ``I@db:host:*``, or a list
+        of them. The call repeats until they hold or ``timeout`` passes. Implies ``wait``.
+
+    refresh_pillar : True
+        With False, the minion keeps the pillar that it has.
+
+    clean_pillar_cache : False
+        Have the master compile the pillar anew, even if it has ``pillar_cache`` on. A waiting
+        call always does.
+
+    CLI Examples:
+
+    .. code-block:: bash
+
+        salt '*' saltutil.refresh_grains wait=True
+        salt '*' saltutil.refresh_grains expect=G@role:web
+    """
+    asked = _Asked(wait, timeout, details, notify_master, expect)
+    return _dispatch(_own_opts(), "refresh_grains", asked, kwargs)
+
+
+def sync_all(
+    saltenv: object = None,
+    refresh: object = True,
+    extmod_whitelist: object = None,
+    extmod_blacklist: object = None,
+    clean_pillar_cache: object = False,
+    wait: object = None,
+    timeout: object = None,
+    details: object = False,
+    notify_master: object = False,
+    expect: object = None,
+    served: object = None,
+) -> object:
+    """
+    Copy the custom modules of every type from the file server to the minion, and then refresh its
+    modules, grains and pillar. Returns, for each type, the modules that were copied. A waiting
+    call tries the new code first, and installs nothing if that is broken.
+
+    saltenv
+        The environment to sync from, or several with commas between them. By default, those that
+        the top file gives this minion, or else ``base``.
+
+    refresh : True
+        With False, the files are copied but the minion does not load them yet.
+
+    extmod_whitelist, extmod_blacklist
+        The only modules to sync, or the modules to leave out, in place of the minion options of
+        the same names.
+
+    clean_pillar_cache : False
+        Have the master compile the pillar anew, even if it has ``pillar_cache`` on. A waiting
+        call always does.
+
+    wait
+        Return only once the change is live, in the minion and in the rest of the calling job.
+        Otherwise fail and say why. Defaults to the ``saltutil.wait`` option, or False.
+
+    timeout
+        Seconds that a waiting call may take in all, or 0 for no limit. Defaults to the
+        ``saltutil.timeout`` option, or 30.
+
+    details : False
+        With ``wait``, return a dictionary that also says what has changed.
+
+    notify_master : False
+        When the refresh ends, send ``salt/minion/<id>/refresh/complete`` or
+        ``salt/minion/<id>/refresh/failed`` to the master.
+
+    expect
+        A synced name such as ``modules.foo``, a compound match such as ``I@db:host:*``, or a list
+        of them. The call repeats until they hold or ``timeout`` passes. Implies ``wait``.
+
+    served
+        Only for ``saltutil.rollout``, which passes the digests of the modules that it serves.
+
+    CLI Examples:
+
+    .. code-block:: bash
+
+        salt '*' saltutil.sync_all wait=True
+        salt '*' saltutil.sync_all saltenv=base,dev expect=modules.fresh
+    """
+    asked = _Asked(wait, timeout, details, notify_master, expect, served)
+    stock_arguments = {
+        "saltenv": saltenv,
+        "refresh": refresh,
+        "extmod_whitelist": extmod_whitelist,
+        "extmod_blacklist": extmod_blacklist,
+        "clean_pillar_cache": clean_pillar_cache,
+    }
+    return _dispatch(_own_opts(), "sync_all", asked, stock_arguments)
 
 
 def hook_status() -> Dict[str, object]:
     """
-    Report the loaded saltutil-wait release and its path, whether it fits this Salt, whether the
-    minion daemon has the hook, and the last refresh per master. Refreshes nothing.
+    Report the loaded saltutil-wait release and its path, whether it supports this Salt, whether
+    the minion daemon has the hook, the last refresh per master, and any push that the option
+    ``saltutil.keep_last_good`` has refused. Refreshes nothing.
 
     CLI Example:
 
@@ -160,7 +262,7 @@ def hook_status() -> Dict[str, object]:
     try:
         contract = _helper("salt_contract")
         problems += contract.problems(*contract.ON_A_MINION)
-        status.update(_helper("job_link").status(_own_opts()))
+        status.update(_helper("job_status").status(_own_opts()))
     except CommandExecutionError as exc:
         status["daemon"] = "unknown"
         problems.append(str(exc))
@@ -200,7 +302,7 @@ def pending(
     if not str(function).startswith(("refresh_", "sync_")) or not hasattr(_stock, function):
         raise SaltInvocationError("function must be one of saltutil's refresh_* or sync_*")
     kwarg = kwarg or {}
-    if not isinstance(kwarg, Mapping) or _NEW_ARGUMENTS.keys() & kwarg:
+    if not isinstance(kwarg, Mapping) or kwarg.keys() & _NEW_ARGUMENTS:
         raise SaltInvocationError("kwarg must be a dictionary of the stock function's arguments")
     arguments = dict(kwarg)
     if saltenv is not None:
@@ -209,8 +311,8 @@ def pending(
         inspect.signature(getattr(_stock, function)).bind(**arguments)
     except TypeError as exc:
         raise SaltInvocationError(f"saltutil.{function} {exc}") from None
-    given = {"wait": True, "timeout": timeout, "expect": expect, "served": served, "dry_run": True}
-    return _dispatch(_own_opts(), function, given, arguments)
+    asked = _Asked(wait=True, timeout=timeout, expect=expect, served=served, dry_run=True)
+    return _dispatch(_own_opts(), function, asked, arguments)
 
 
 def rerun(
@@ -231,15 +333,33 @@ def rerun(
     # In the dry run of a prereq, only the calling state knows that it is one.
     opts["test"] = bool(test or opts["test"])
 
-    def sync_all(saltenv: object) -> object:
-        given = {"wait": True, "timeout": timeout, "expect": expect, "details": True}
-        given["dry_run"] = opts["test"]
-        return _dispatch(opts, "sync_all", given, {"saltenv": saltenv})
+    def sync(saltenv: object) -> object:
+        asked = _Asked(True, timeout, details=True, expect=expect, dry_run=opts["test"])
+        return _dispatch(opts, "sync_all", asked, {"saltenv": saltenv})
 
-    return _fitting_helper("salt_apply", opts).rerun(opts, __salt__, mods, expect, sync_all)
+    return _checked_helper("salt_apply", opts).rerun(opts, __salt__, mods, expect, sync)
 
 
 # The arguments.
+
+_DEFAULT_TIMEOUT = 30
+_NEW_ARGUMENTS = ("wait", "timeout", "details", "notify_master", "expect")
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+class _Asked(NamedTuple):
+    """The new arguments of one call, as they were typed.
+
+    None stands for "not given": module.run passes every default as if the user had typed it.
+    """
+
+    wait: object = None
+    timeout: object = None
+    details: object = False
+    notify_master: object = False
+    expect: object = None
+    served: object = None
+    dry_run: bool = False
 
 
 class Settings(NamedTuple):
@@ -247,8 +367,8 @@ class Settings(NamedTuple):
 
     wait: bool
     # It waits only because of the option, so a pillar that was broken already does not fail it.
-    lenient: bool
-    # It is lenient, and one of Salt's own functions has called it beside its real work.
+    waits_by_option: bool
+    # It waits by the option, and one of Salt's own functions has called it beside its real work.
     on_the_side: bool
     timeout: float
     details: bool
@@ -261,7 +381,8 @@ class Settings(NamedTuple):
     served: Optional[Mapping[str, str]]  # By saltenv, the digests of a rollout. None outside one.
     dry_run: bool
     on_loop: bool
-    insists: bool  # It has asked for what stock cannot give, so it fails where we do not fit.
+    # It has asked for what stock cannot give, so it fails on a Salt that we do not support.
+    is_explicit: bool
 
 
 class Invocation(NamedTuple):
@@ -335,29 +456,24 @@ def _daemons_keep_option(opts: Opts) -> Optional[bool]:
     return _checked_option("keep_last_good", value, _flag, strict=False)
 
 
-def _settings(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) -> Settings:
+def _settings(opts: Opts, name: str, asked: _Asked, stock_kwargs: Namespace) -> Settings:
     """Validate the new arguments and fill their defaults in, before anything has happened."""
-
     on_loop = _daemon_loop() is not None
-    expect = given["expect"]
+    expect = asked.expect
     # The refresh_pillar state asks for that much, and is spared the search for volatile grains.
-    pillar_only = given.get("details") == "pillar"
-    details = pillar_only or (
-        given.get("details") is not None and _flag("details", given["details"])
-    )
-    notify = given.get("notify_master") is not None and _flag(
-        "notify_master", given["notify_master"]
-    )
-    asked = None if given["wait"] is None else _flag("wait", given["wait"])
-    asks_to_wait = bool(asked or expect is not None or details)
+    pillar_only = asked.details == "pillar"
+    details = pillar_only or (asked.details is not None and _flag("details", asked.details))
+    notify = asked.notify_master is not None and _flag("notify_master", asked.notify_master)
+    typed_wait = None if asked.wait is None else _flag("wait", asked.wait)
+    asks_to_wait = bool(typed_wait or expect is not None or details)
 
     def option(key: str, check: Callable[[str, object], T]) -> Optional[T]:
         value = _option(key, opts, __grains__, __pillar__)
         return _checked_option(key, value, check, strict=asks_to_wait)
 
-    lenient = False
-    if asked is not None:
-        wait = asked
+    waits_by_option = False
+    if typed_wait is not None:
+        wait = typed_wait
     elif expect is not None:
         wait = True
     elif on_loop or _called_by_salt_itself():
@@ -366,17 +482,18 @@ def _settings(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) 
         wait = not stock_kwargs["async"]
     else:
         wait = bool(option("wait", _flag))
-        lenient = wait
+        waits_by_option = wait
+    keep = option("keep_last_good", _flag)
     timeout = None
-    if given["timeout"] is not None:
-        timeout = _seconds("timeout", given["timeout"])
-    elif wait:
+    if asked.timeout is not None:
+        timeout = _seconds("timeout", asked.timeout)
+    elif wait or keep:
         timeout = option("timeout", _seconds)
     if details and not wait:
         raise SaltInvocationError("details=True needs wait=True")
     if expect is not None and not wait:
         raise SaltInvocationError("expect needs wait=True")
-    served = given.get("served")
+    served = asked.served
     if served is not None and not (wait and isinstance(served, Mapping)):
         raise SaltInvocationError("served is only for saltutil.rollout to pass")
     if wait and on_loop:
@@ -386,20 +503,20 @@ def _settings(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) 
         )
     return Settings(
         wait=wait,
-        lenient=lenient,
-        on_the_side=lenient and _is_called_on_the_side(name),
+        waits_by_option=waits_by_option,
+        on_the_side=waits_by_option and _is_called_on_the_side(name),
         timeout=_DEFAULT_TIMEOUT if timeout is None else timeout,
         details=details,
         names_grains=not pillar_only,
         notify=notify,
         expect=[] if expect is None else _helper("core_expect").parse(expect),
-        keep=option("keep_last_good", _flag),
+        keep=keep,
         stock_sync=bool(option("stock_sync", _flag)),
         refresh=_refreshes(name, stock_kwargs),
         served=served,
-        dry_run=bool(given.get("dry_run")),
+        dry_run=asked.dry_run,
         on_loop=on_loop,
-        insists=asks_to_wait or notify,
+        is_explicit=asks_to_wait or notify,
     )
 
 
@@ -413,10 +530,10 @@ def _refreshes(name: str, stock_kwargs: Namespace) -> Optional[bool]:
     return bool(stock_kwargs.get("refresh", True))
 
 
-def _dispatch(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) -> object:
+def _dispatch(opts: Opts, name: str, asked: _Asked, stock_kwargs: Namespace) -> object:
     """Carry a call out. If it fails, see to it that its caller learns the cause and no more."""
     try:
-        return _call(opts, name, given, stock_kwargs)
+        return _call(opts, name, asked, stock_kwargs)
     except SaltInvocationError as exc:
         error = SaltInvocationError(str(exc))
     except CommandExecutionError as exc:
@@ -429,14 +546,14 @@ def _dispatch(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) 
     raise error
 
 
-def _call(opts: Opts, name: str, given: Namespace, stock_kwargs: Namespace) -> object:
-    settings = _settings(opts, name, given, stock_kwargs)
+def _call(opts: Opts, name: str, asked: _Asked, stock_kwargs: Namespace) -> object:
+    settings = _settings(opts, name, asked, stock_kwargs)
     if not (settings.wait or settings.notify or name.startswith("sync_")):
         return _call_stock(name, _without_async(stock_kwargs), {"__opts__": opts})
     try:
         return _call_ours(opts, name, settings, _without_async(stock_kwargs))
     except CommandExecutionError as exc:
-        if settings.insists or not getattr(exc, "is_misfit", False):
+        if settings.is_explicit or not getattr(exc, "is_unsupported", False):
             raise
         _log_fallback(opts, name, settings, exc)
     # With its "async": stock's False blocks too, so a program that relies on it goes on working.
@@ -477,7 +594,7 @@ def _call_ours(opts: Opts, name: str, settings: Settings, stock_kwargs: Namespac
     def stock(**overrides: object) -> object:
         return _call_stock(name, stock_kwargs, {"__opts__": opts, **overrides})
 
-    call = _fitting_helper("job_call", opts)
+    call = _checked_helper("job_call", opts)
     proxy = globals()["__proxy__"].value() if "__proxy__" in globals() else None
     invocation = Invocation(name, settings, stock, opts, __salt__, __pillar__, __context__, proxy)
     try:
@@ -486,22 +603,86 @@ def _call_ours(opts: Opts, name: str, settings: Settings, stock_kwargs: Namespac
         raise
     except Exception as exc:
         _log.exception("saltutil-wait failed in saltutil.%s", name)
-        raise _Misfit(
+        raise _Unsupported(
             f"saltutil-wait {__version__} hit an unexpected {type(exc).__name__}; see the "
-            "minion log. It may not fit this Salt: upgrade it, or pass wait=False."
+            "minion log. It may not support this Salt: upgrade it, or pass wait=False."
         ) from exc
 
 
 # The bootstrap. It has to touch Salt's private parts itself, because the helpers may be missing.
 
+_OLDEST_PYTHON = (3, 10)
+_PACKAGE_PREFIX = "_saltutil_wait_"
+# Each synced file of ours that Salt loads, and the files that go with it.
+_OWN_FILES = {
+    "modules/saltutil.py": ["modules/_saltutil_*.py"],
+    "states/saltutil_refresh.py": [],
+}
+# "python tests/stamp.py" writes these two. The names are here because the master's file list may be
+# too old to show them. By the digest, a highstate knows the helpers without asking for each one.
+_HELPERS = """
+    core_changes core_child core_data core_deadline core_expect core_faults core_files core_notes
+    core_own core_protocol core_reading daemon_connection daemon_hook daemon_live daemon_queue
+    daemon_refresh job_call job_guard job_handshake job_judge job_masters job_plain job_plan
+    job_report job_status job_steps job_update job_wait salt_apply salt_bus salt_contract
+    salt_frames salt_grain_files salt_grains salt_host salt_imports salt_loader salt_master
+    salt_matchers salt_minion salt_origin salt_overlay salt_pillar salt_release salt_resources
+    salt_stack salt_top salt_tree salt_trial sync_baseline sync_bytecode sync_candidate sync_engine
+    sync_examine sync_install sync_master sync_pillar_use sync_refusal sync_restart sync_rules
+    sync_source sync_stock sync_verdict sync_wanted
+"""
+_HELPERS_DIGEST = "70fcf67d621259a068b8cba1bc4c9df423234b81da6c82d1389c9af07e3ce7e8"
+_UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_core_own.py.
+# The state engine's reloads, a highstate's sync, and the one for sync_mods.
+_HOUSEKEEPING = (
+    "salt.state.module_refresh",
+    "salt.state.load_dynamic",
+    ".int.module.state.sls",  # A daemon's loader puts its master's name before this.
+)
+# What stands between a function and the code that has called it.
+_CALL_MACHINERY = re.compile(
+    r"salt\.loader\.lazy\..*|contextvars\..*|.*\.executor\..*|salt\.minion\._execute_job_function"
+)
+_NEW_DOC = """
 
-class _Misfit(CommandExecutionError):  # type: ignore[misc]
+    .. rubric:: Added by saltutil-wait
+
+    wait
+        Return only once the change is live, in the minion and in the rest of the calling
+        job; otherwise fail and say why. Defaults to the ``saltutil.wait`` option, or False.
+
+    timeout
+        Seconds that a waiting call may take in all, or 0 for no limit. Defaults to the
+        ``saltutil.timeout`` option, or 30.
+
+    details
+        With ``wait``, return a dict: the usual result under ``return``, the seconds taken,
+        what changed, and the outcome per master.
+
+    notify_master
+        When the refresh ends, send ``salt/minion/<id>/refresh/complete`` or
+        ``salt/minion/<id>/refresh/failed`` to the master.
+
+    expect
+        A condition, or a list of them, that must hold before the call succeeds: a synced name
+        such as ``modules.foo``, or a compound match such as ``I@db:host:*``. The call repeats
+        its work until they hold or ``timeout`` passes. Implies ``wait``.
+
+    CLI Example:
+
+    .. code-block:: bash
+
+        salt '*' saltutil.{name} wait=True timeout=60
+    """
+
+
+class _Unsupported(CommandExecutionError):  # type: ignore[misc]
     """saltutil-wait cannot work here. The helpers' own errors have the same mark."""
 
-    is_misfit = True
+    is_unsupported = True
 
 
-class _OldPython(_Misfit):
+class _OldPython(_Unsupported):
     """The helpers do not even compile here."""
 
 
@@ -544,11 +725,13 @@ def _call_stock(name: str, kwargs: Namespace, overrides: Namespace) -> object:
 def _clear_cache() -> object:
     """Spare our own files, or the next ``wait=True`` would silently be stock's."""
     try:
-        overrides = {"os": _helper("sync_engine").os_that_spares_own_files(__opts__)}
+        overrides = {"os": _helper("sync_stock").os_that_spares_own_files(__opts__)}
     except CommandExecutionError as exc:
         _log.warning("Clearing saltutil-wait along with the cache: %s", exc)
         overrides = {}
-    return _call_stock("clear_cache", {}, overrides)
+    result = _call_stock("clear_cache", {}, overrides)
+    _mark_as_unsynced(__opts__)
+    return result
 
 
 def _callers() -> Iterator[Tuple[str, types.FrameType]]:
@@ -674,8 +857,8 @@ def _likely_saltenvs(opts: Opts) -> List[str]:
 
 
 def _missing_helpers() -> List[str]:
-    names = (f"_saltutil_{role}_{name}.py" for role in _HELPERS for name in _HELPERS[role].split())
-    return sorted(set(names).difference(os.listdir(os.path.dirname(__file__))))
+    names = {f"_saltutil_{name}.py" for name in _HELPERS.split()}
+    return sorted(names.difference(os.listdir(os.path.dirname(__file__))))
 
 
 def _fetch_helpers(missing: List[str]) -> None:
@@ -684,6 +867,8 @@ def _fetch_helpers(missing: List[str]) -> None:
     folder = os.path.dirname(__file__)
     if os.path.normpath(folder) != os.path.normpath(f"{opts['extension_modules']}/modules"):
         return  # This copy was not synced.
+    if len(missing) == len(_HELPERS.split()):  # A rollout has just copied this file here.
+        _mark_as_unsynced(opts)
     blacklist = (opts["extmod_blacklist"] or {}).get("modules") or ()
     # A dead master must not hold the call up for minutes before its own time limit has begun.
     opts.update(request_channel_timeout=5, request_channel_tries=1, auth_timeout=5, auth_tries=1)
@@ -704,10 +889,18 @@ def _fetch_helpers(missing: List[str]) -> None:
             return
 
 
+def _mark_as_unsynced(opts: Opts) -> None:
+    mark = pathlib.Path(opts["extension_modules"], _UNSYNCED_MARK)
+    if mark.with_name("saltutil.py").exists():  # Under pip, no file of ours is there.
+        mark.touch()
+
+
 def _helper(name: str) -> types.ModuleType:
     """Import a helper, through a package that is named after the files now on disk.
 
-    An upgrade changes the name, so a running process never serves stale code from its cache.
+    Python never imports a name twice, and jobs are forked from the daemon with all its imports. So
+    under a fixed name, the old helpers would outlive an upgrade until the minion restarts. The
+    runner calls this too, to get the master's own sync.
     """
     if sys.version_info < _OLDEST_PYTHON:
         raise _OldPython(
@@ -735,10 +928,10 @@ def _helper(name: str) -> types.ModuleType:
             sys.modules.setdefault(build, package)
         return _import_past_damage(f"{build}._saltutil_{name}", folder)
     except Exception as exc:
-        raise _Misfit(
-            f"saltutil-wait {__version__} in {folder} is incomplete, broken or does not fit this "
-            f"Salt ({type(exc).__name__}: {exc}). Put every _modules/_saltutil_*.py file of the "
-            "release on the master, take them out of extmod_blacklist, and run "
+        raise _Unsupported(
+            f"saltutil-wait {__version__} in {folder} is incomplete or broken, or does not support "
+            f"this Salt ({type(exc).__name__}: {exc}). Put every _modules/_saltutil_*.py file of "
+            "the release on the master, take them out of extmod_blacklist, and run "
             "'saltutil.sync_modules wait=False'."
         ) from exc
 
@@ -767,7 +960,7 @@ def _flush_own_bytecode() -> None:
         _log.debug("Not flushing the bytecode of %s: %s", __file__, exc)
 
 
-def _fitting_helper(name: str, opts: Opts) -> types.ModuleType:
+def _checked_helper(name: str, opts: Opts) -> types.ModuleType:
     """Import a helper that leans on Salt's private parts, if the core's are as it assumes."""
     contract = _helper("salt_contract")
     contract.require(*contract.core(opts))
@@ -777,12 +970,10 @@ def _fitting_helper(name: str, opts: Opts) -> types.ModuleType:
 def _waitable(name: str, stock: Callable[..., object]) -> Callable[..., object]:
     """Build the public function for one stock ``refresh_*`` or ``sync_*`` function."""
     parameters = dict(inspect.signature(stock).parameters)
-    new_arguments = dict(_NEW_ARGUMENTS)
+    new_arguments = [*_NEW_ARGUMENTS, "served"] if name == "sync_all" else _NEW_ARGUMENTS
     new_doc = _NEW_DOC.format(name=name)
-    if name == "sync_all":
-        new_arguments["served"] = None
-        new_doc += _SERVED_DOC
-    for argument, default in new_arguments.items():
+    for argument in new_arguments:
+        default = _Asked._field_defaults[argument]
         parameters[argument] = inspect.Parameter(
             argument, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default
         )
@@ -792,8 +983,8 @@ def _waitable(name: str, stock: Callable[..., object]) -> Callable[..., object]:
     def function(*args: object, **kwargs: object) -> object:
         arguments = dict(signature.bind(*args, **kwargs).arguments)
         arguments.update(arguments.pop(rest, {}))
-        given = {key: arguments.pop(key, None) for key in new_arguments}
-        return _dispatch(_own_opts(), name, given, arguments)
+        asked = _Asked(**{key: arguments.pop(key) for key in new_arguments if key in arguments})
+        return _dispatch(_own_opts(), name, asked, arguments)
 
     function.__name__ = function.__qualname__ = name
     # Stock refresh_pillar describes a wait, a timeout and a result that ours replace.
@@ -804,7 +995,7 @@ def _waitable(name: str, stock: Callable[..., object]) -> Callable[..., object]:
     return function
 
 
-def _publish() -> None:
+def _publish(*written_out: Callable[..., object]) -> None:
     """Offer all that the stock module offers, in one step: other threads share these globals."""
     python_own = set(vars(types.ModuleType(""))) | {"__file__", "__cached__", "__builtins__"}
     offered = {name: value for name, value in vars(_stock).items() if name not in python_own}
@@ -819,7 +1010,17 @@ def _publish() -> None:
                 offered[name] = _waitable(name, function)
             except (TypeError, ValueError):
                 _log.exception("saltutil.%s stays as in stock Salt: it cannot wait", name)
+    for written in written_out:
+        # Salt 3006.0 lacks some of their arguments, and a later release may add one. The function
+        # that was built from the installed one then stays, so that stock's calls go on working.
+        if _parameters(written) == _parameters(offered[written.__name__]):
+            offered[written.__name__] = written
     globals().update(offered)
+
+
+def _parameters(function: Any) -> List[inspect.Parameter]:
+    parameters = inspect.signature(function).parameters.values()
+    return [each.replace(annotation=each.empty) for each in parameters]
 
 
 def _hook_the_daemon() -> None:
@@ -828,7 +1029,7 @@ def _hook_the_daemon() -> None:
         manager = _daemon_loop()
         # Missing helpers are left to the next job to fetch: the daemon's loop must not block.
         if manager is not None and not _missing_helpers():
-            hook = _fitting_helper("daemon_hook", manager.opts)
+            hook = _checked_helper("daemon_hook", manager.opts)
             hook.install(__version__, __file__, manager, _daemons_keep_option)
             # Forked jobs inherit the import and the check, and save their time.
             _helper("job_call")
@@ -840,6 +1041,6 @@ def _hook_the_daemon() -> None:
 
 
 _flush_own_bytecode()
-_publish()
+_publish(refresh_pillar, refresh_grains, sync_all)
 if sys.version_info >= _OLDEST_PYTHON:
     _hook_the_daemon()

@@ -53,7 +53,7 @@ class Call(NamedTuple):
     kwargs: Mapping[str, object] = {}
 
 
-class Settings(NamedTuple):
+class RolloutSettings(NamedTuple):
     target: str | list[str]
     tgt_type: str = "compound"
     saltenv: str | None = None
@@ -73,11 +73,11 @@ def parse(
     kwargs: Mapping[str, object],
     typed: Sequence[object] = (),
     nodegroups: Mapping[str, object] | None = None,
-) -> Settings:
+) -> RolloutSettings:
     """Return the settings, or raise SaltInvocationError. *typed* is the raw command line."""
     given = {name: value for name, value in kwargs.items() if not name.startswith("__")}
-    if unknown := sorted(given.keys() - Settings._fields):
-        known = ", ".join(Settings._fields)
+    if unknown := sorted(given.keys() - RolloutSettings._fields):
+        known = ", ".join(RolloutSettings._fields)
         raise SaltInvocationError(
             f"unknown argument {', '.join(unknown)}; the arguments are {known}"
         )
@@ -107,7 +107,7 @@ def parse(
         "test": lambda value: flag("test", value),
     }
     checked = {name: readers[name](value) for name, value in given.items()}
-    return Settings(target, tgt_type, **checked)
+    return RolloutSettings(target, tgt_type, **checked)
 
 
 def expand_nodegroups(compound: str, nodegroups: Mapping[str, object]) -> str:

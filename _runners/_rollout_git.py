@@ -23,7 +23,7 @@ import salt.utils.event
 import salt.utils.gitfs
 from salt.exceptions import GitLockError, SaltRunnerError
 
-from ._rollout_plan import Use
+from ._rollout_steps import Use
 
 GITFS_NAMES = ("git", "gitfs")
 # One of salt.utils.gitfs's providers.

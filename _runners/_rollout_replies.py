@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
-
-Answer = Mapping[str, object]  # The details of a sync, or what is pending.
 
 _RENDER_FAILED = "the pillar failed to render: "
 # How Salt's own entries in a pillar's _errors begin. These parts hold names only.
@@ -40,8 +38,8 @@ def cause_of(reply: Reply) -> str:
     before, marker, errors = text.partition(_RENDER_FAILED)
     if not marker:
         return text
-    # A minion of an earlier release repeats the start of each error, or all of it, and an external
-    # pillar can put a value anywhere in that. So only Salt's own phrases and ours are passed on.
+    # A rollout's first sync on a minion of release 3.0 is run by that release, which repeats whole
+    # errors. An external pillar can put a value anywhere in one, so only known phrases pass.
     sources = dict.fromkeys(_FAILED_SOURCE.findall(errors))
     cause = "; ".join([*sources, "see the master's log"])
     sequel = [sentence for sentence in _SEQUELS if sentence in errors]
@@ -66,19 +64,6 @@ def met_a_state_run(reply: Reply) -> bool:
     )
 
 
-def may_sync(options: object, form: str, name: str) -> bool:
-    """Tell whether the whitelist and the blacklist among a minion's *options* let a module in."""
-
-    def names_it(rule: Mapping[str, object]) -> bool:
-        names = rule.get(form)
-        return isinstance(names, Container) and name in names
-
-    whitelist = mapping_under(options, "extmod_whitelist")
-    if form in whitelist and not names_it(whitelist):
-        return False
-    return not names_it(mapping_under(options, "extmod_blacklist"))
-
-
 def mapping_under(outer: object, key: str) -> Mapping[str, object]:
     if isinstance(outer, Mapping) and isinstance(inner := outer.get(key), Mapping):
         return inner
@@ -95,66 +80,6 @@ def name_under(outer: object, key: str) -> str | None:
     if isinstance(outer, Mapping) and outer.get(key):
         return str(outer[key])
     return None
-
-
-def is_fresh(master: object) -> bool:
-    return isinstance(master, Mapping) and master.get("outcome") == "fresh"
-
-
-class Changes:
-    """The names of all that changed on one minion, over all of its jobs."""
-
-    def __init__(self) -> None:
-        self._changed: dict[str, set[str]] = {}
-        self._dropped: dict[str, set[str]] = {"pillar": set(), "grains": set()}
-        self._newly_not_loaded: set[str] = set()
-        self._not_loaded: Mapping[str, object] = {}
-        self._broken: list[str] = []
-        self._needs_restart: set[str] = set()
-        self._unreachable: list[str] = []
-
-    def add_names(self, kind: str, names: object) -> None:
-        self._changed.setdefault(kind, set()).update(names_under({kind: names}, kind))
-
-    def add_pending(self, answer: Answer) -> None:
-        self._add_data(answer, changed=answer)
-        self.add_names("modules", answer["modules"])
-        self._add_loading(answer)
-
-    def add_sync(self, answer: Answer) -> None:
-        self._add_data(answer, changed=mapping_under(answer, "changed"))
-        self.add_names("synced", answer["synced"])
-        self.add_names("removed", answer["removed"])
-        self._add_loading(answer)
-        masters = mapping_under(answer, "masters")
-        self._unreachable = [name for name in masters if not is_fresh(masters[name])]
-
-    def report(self) -> dict[str, object]:
-        report: dict[str, object] = {kind: sorted(names) for kind, names in self._changed.items()}
-        notes = {
-            "not_loaded": self._not_loaded,
-            "newly_not_loaded": sorted(self._newly_not_loaded.intersection(self._not_loaded)),
-            "broken": self._broken,
-            "needs_restart": sorted(self._needs_restart),
-            "unreachable": self._unreachable,
-        }
-        report.update({key: note for key, note in notes.items() if note})
-        if any(self._dropped.values()):
-            report["dropped"] = {kind: sorted(keys) for kind, keys in self._dropped.items()}
-        return report
-
-    def _add_data(self, answer: Answer, changed: Mapping[str, object]) -> None:
-        for kind, dropped in self._dropped.items():
-            self.add_names(kind, changed.get(kind))
-            # A key that an earlier job dropped is back if this one has changed it.
-            dropped.difference_update(names_under(changed, kind))
-            dropped.update(names_under(answer.get("dropped"), kind))
-
-    def _add_loading(self, answer: Answer) -> None:
-        self._not_loaded = mapping_under(answer, "not_loaded")
-        self._broken = names_under(answer, "broken")
-        self._needs_restart.update(names_under(answer, "needs_restart"))
-        self._newly_not_loaded.update(names_under(answer, "newly_not_loaded"))
 
 
 def some(names: Sequence[str], limit: int = 10) -> str:

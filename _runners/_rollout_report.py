@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import collections
-import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ._rollout_arguments import Share
-from ._rollout_plan import Outcome, Status
+from ._rollout_delivery import is_own_module
 from ._rollout_replies import mapping_under, names_under, some
+from ._rollout_steps import MinionOutcome, Status
 
 _WORDS: dict[Status, str] = {
     "live": "live",
@@ -32,16 +32,12 @@ _SHOWN = (
 )
 _NAMES_IN_THE_SUMMARY = 20
 _STILL_SERVED = (
-    "The master still serves this push, so any highstate will take it. If it is the cause, mend "
-    "or revert it"
-)
-_OWN = re.compile(
-    r"modules\.(saltutil|_saltutil_\w+)|states\.saltutil_refresh"
-    r"|runners\.(saltutil_rollout|_rollout_\w+)"
+    "The master still serves this push, so a highstate will take it on any minion that lacks "
+    "saltutil.keep_last_good. If it is the cause, fix or revert it"
 )
 
 Result = dict[str, object]
-Groups = Mapping[Status, Mapping[str, Outcome]]
+Groups = Mapping[Status, Mapping[str, MinionOutcome]]
 
 
 class Report:
@@ -50,7 +46,7 @@ class Report:
     def __init__(self) -> None:
         self.test = False
         self.max_down = Share(0)
-        self.outcomes: Mapping[str, Outcome] = {}
+        self.outcomes: Mapping[str, MinionOutcome] = {}
         # By minion, all that has changed there, also if it has failed afterwards.
         self.changes: Mapping[str, Mapping[str, object]] = {}
         self.then: dict[str, list[dict[str, object]]] | None = None
@@ -68,7 +64,7 @@ class Report:
     def result(self) -> Result:
         """Build the result. In a success, some minions ended well, and any others may be down."""
         good: Status = "pending" if self.test else "live"
-        groups: dict[Status, dict[str, Outcome]] = {status: {} for status in _WORDS}
+        groups: dict[Status, dict[str, MinionOutcome]] = {status: {} for status in _WORDS}
         for minion, outcome in self.outcomes.items():
             groups[outcome.status][minion] = outcome
         if not self.outcomes:
@@ -119,10 +115,10 @@ class Report:
         for outcome in groups[good].values():
             broken.update(names_under(outcome.report, "broken"))
         if broken:
-            lines.append(f"Broken, but no loss: {some(sorted(broken))}")
+            lines.append(f"Already broken before this push: {some(sorted(broken))}")
         if self.without_record:
             lines.append(
-                "No record of an earlier rollout, so judged against the modules it held: "
+                "No record of an earlier rollout, so compared with the modules it has now: "
                 + some(self.without_record, _NAMES_IN_THE_SUMMARY)
             )
         if self.test and self.then is not None:
@@ -144,7 +140,7 @@ class Report:
             losers: collections.Counter[str] = collections.Counter()
             for changes in self.changes.values():
                 losers.update(names_under(mapping_under(changes, "dropped"), kind))
-            del losers["_errors"]  # Salt's mark on a broken pillar. It goes when that is mended.
+            del losers["_errors"]  # Salt's mark on a broken pillar. It goes when that is fixed.
             if losers:
                 lost = "that would be lost" if self.test else "lost"
                 lines.append(f"{words} {lost}: {_on_how_many(losers)}")
@@ -174,7 +170,7 @@ class Report:
         return [f"States: {_state_counts(runs)}, on {_counted(len(minions), 'minion')}"]
 
 
-def line(minion: str, outcome: Outcome, then: Sequence[Mapping[str, object]] = ()) -> str:
+def line(minion: str, outcome: MinionOutcome, then: Sequence[Mapping[str, object]] = ()) -> str:
     """Describe how one minion ended. *then* has the records of its functions."""
     if outcome.report is None:
         return f"{minion}: {_WORDS[outcome.status]}: {outcome.explained()}"
@@ -229,7 +225,7 @@ def _changes(report: Mapping[str, Any], release: str = "") -> str:
 
 def _with_ours_as_one(kind: str, names: list[str], release: str) -> list[str]:
     """Name saltutil-wait in place of its files, which are enough to bury the user's own."""
-    others = [name for name in names if not _OWN.fullmatch(name)]
+    others = [name for name in names if not is_own_module(name)]
     # An upgrade removes helpers too, and that is no news.
     is_upgrade = kind == "removed" and "modules.saltutil" not in names
     if others == names or is_upgrade:

@@ -1,6 +1,6 @@
 """One rollout from start to end.
 
-The steps: check the caller and the arguments; call the roll; bring the master up to date; take
+The steps: check the caller and the arguments; ping the minions; bring the master up to date; take
 each minion through its plan; check that some minion was served each ``commit``.
 """
 
@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import signal
 import sys
-import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TextIO
 
 import salt.config
@@ -20,24 +18,28 @@ from salt.exceptions import SaltException
 
 from . import _rollout_arguments as arguments
 from . import _rollout_callers as callers
-from ._rollout_fleet import Bus, Fleet, Waits, Window
-from ._rollout_master import Master, Refusal
-from ._rollout_plan import Outcome, Plan
+from ._rollout_bus import Bus
+from ._rollout_fleet import Fleet, Waits
+from ._rollout_interrupt import Interrupt
+from ._rollout_master import Master, MasterRefusal
+from ._rollout_plan import Plan
 from ._rollout_replies import some
 from ._rollout_report import Report, Result, line
+from ._rollout_steps import MinionOutcome
+from ._rollout_window import Window
 
 log = logging.getLogger(__name__)
 
 
 # A reactor keeps the saltutil_rollout.py that it has loaded, through an upgrade. So this file
-# keeps its name, and this function its first five parameters.
+# keeps its name, and this function its parameters.
 def run(
     opts: dict[str, Any],
     stock_functions: Collection[str],
     tag: str | None,
     args: Sequence[object],
     kwargs: Mapping[str, object],
-    caller: str = "UNKNOWN",
+    caller: str,
 ) -> Result:
     """Roll out, and return the result. All errors go into it: Salt exits 0 on a TypeError."""
     screen = _screen(opts)
@@ -53,7 +55,7 @@ def run(
         master = Master(master_opts, settings, stock_functions)
         with (
             contextlib.closing(master),
-            _Interrupt().handled() as interrupt,
+            Interrupt().handled() as interrupt,
             contextlib.closing(Bus(master_opts)) as bus,
         ):
             _Rollout(settings, master, bus, report, tag, screen).run(interrupt)
@@ -83,7 +85,7 @@ def for_the_terminal(opts: dict[str, Any], result: Result) -> Result:
 class _Rollout:
     def __init__(
         self,
-        settings: arguments.Settings,
+        settings: arguments.RolloutSettings,
         master: Master,
         bus: Bus,
         report: Report,
@@ -96,16 +98,16 @@ class _Rollout:
         self._report = report
         self._tag = tag
         self._screen = screen
-        self._fleet = Fleet(settings, bus, _waits(master.opts), master.roll_call(), self._progress)
+        self._fleet = Fleet(settings, bus, _waits(master.opts), master.ping(), self._progress)
 
-    def run(self, interrupt: _Interrupt) -> None:
+    def run(self, interrupt: Interrupt) -> None:
         try:
             self._roll_out(interrupt)
         finally:
             with interrupt.held_back():
                 self._conclude()
 
-    def _roll_out(self, interrupt: _Interrupt) -> None:
+    def _roll_out(self, interrupt: Interrupt) -> None:
         fleet = self._fleet
         report = self._report
         report.test = self._settings.test
@@ -123,7 +125,7 @@ class _Rollout:
             interrupt.asked = True
         except Exception as exc:
             report.error = _explained(exc)
-            report.master_refused = isinstance(exc, Refusal)
+            report.master_refused = isinstance(exc, MasterRefusal)
         interrupt.at_once = False
         if interrupt.asked:
             if not fleet.window.working and fleet.window.outcomes:
@@ -169,15 +171,10 @@ class _Rollout:
             )
         if unproved := [name for name, plan in answered.items() if not plan.compared]:
             warnings.append(
-                f"{some(unproved)} cannot show which modules were synced: the saltutil-wait there "
-                "is too old, or has the option saltutil.stock_sync"
+                f"{some(unproved)} cannot show which modules were synced, because of the option "
+                "saltutil.stock_sync"
             )
-        if unsure := [name for name, plan in answered.items() if plan.may_lack_modules]:
-            warnings.append(
-                f"{some(unsure)} may have moved to another environment without its modules: the "
-                "saltutil-wait there is too old to follow that. Upgrade it, or roll out again"
-            )
-        if silent := sorted(self._master.syndics() - fleet.syndics):
+        if silent := sorted(self._master.target.syndics() - fleet.syndics):
             warnings.append(
                 f"syndic {some(silent)} named no minion: either none behind it matches, or it is "
                 "down"
@@ -195,7 +192,7 @@ class _Rollout:
             or minion in self._fleet.at_peers
         )
 
-    def _progress(self, minion: str, outcome: Outcome, window: Window) -> None:
+    def _progress(self, minion: str, outcome: MinionOutcome, window: Window) -> None:
         """Fire a progress event. Salt's own helper would print it too, and spoil ``--out=json``."""
         plan = self._fleet.plans.get(minion)
         then = plan.then if plan else []
@@ -210,7 +207,7 @@ class _Rollout:
 def _waits(opts: dict[str, Any]) -> Waits:
     """Give a silent minion as long as the ``salt`` command does."""
     waits = Waits(
-        roll_call=opts["timeout"] + opts["gather_job_timeout"],
+        ping=opts["timeout"] + opts["gather_job_timeout"],
         answer=opts["gather_job_timeout"],
         first_check=opts["timeout"],
     )
@@ -225,47 +222,6 @@ def _explained(exc: Exception) -> str:
         return str(exc)
     log.error("saltutil.rollout hit an unexpected error", exc_info=exc)
     return f"an unexpected {type(exc).__name__}; see the master's log"
-
-
-class _Interrupt:
-    """Takes over Ctrl-C and SIGTERM, on which salt-run would exit 0 and say nothing.
-
-    While minions are working, the first signal only sets ``asked``, so that the rollout stops
-    at a point where it knows how each of them stands.
-    """
-
-    def __init__(self) -> None:
-        self.asked = False
-        self.at_once = True
-        self._is_held_back = False
-
-    @contextlib.contextmanager
-    def held_back(self) -> Iterator[None]:
-        """Let no signal cut a change to the master's modules short, not even a second one."""
-        self._is_held_back = True
-        try:
-            yield
-        finally:
-            self._is_held_back = False
-        if self.asked and self.at_once:
-            raise KeyboardInterrupt
-
-    @contextlib.contextmanager
-    def handled(self) -> Iterator[_Interrupt]:
-        with contextlib.ExitStack() as restore:
-            # Only the main thread can set handlers, and the reactor runs its runners in others.
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    if signal.getsignal(number) is not signal.SIG_IGN:
-                        former = signal.signal(number, self._handle)
-                        restore.callback(signal.signal, number, former)
-            yield self
-
-    def _handle(self, number: int, frame: object) -> None:
-        again = self.asked
-        self.asked = True
-        if (again or self.at_once) and not self._is_held_back:
-            raise KeyboardInterrupt
 
 
 def _is_the_command(opts: dict[str, Any]) -> bool:

@@ -36,23 +36,23 @@ _NO_STATES = "no_|-states_|-states_|-None"
 _SLS = r"'?(?:[\w./-]+:)?(\w[\w.-]*)"  # Salt's errors may quote it, and put its saltenv in front.
 
 
-class Fault(NamedTuple):
+class ThenFault(NamedTuple):
     text: str  # It follows the function's name.
     suspects_push: bool = True
 
 
-def fault_of(call: Call, reply: Reply, sources: Sources) -> Fault | None:
+def fault_of(call: Call, reply: Reply, sources: Sources) -> ThenFault | None:
     """Say how *call* has failed, or give None if it has passed."""
     if reason := _why_it_did_not_start(call.function, reply):
-        return Fault(reason, suspects_push=False)
+        return ThenFault(reason, suspects_push=False)
     states = _states(reply.value)
     if failed := _failed(states):
-        return Fault(_failed_in(failed[0], states, sources))
+        return ThenFault(_failed_in(failed[0], states, sources))
     if reply.value is False:
-        return Fault("returned False")
+        return ThenFault("returned False")
     if call.function in _APPLY_STATES:
         return _why_not_applied(call, reply, states, sources)
-    return None if reply.ok else Fault("failed")
+    return None if reply.ok else ThenFault("failed")
 
 
 def count_states(value: object, sources: Sources) -> dict[str, object] | None:
@@ -92,17 +92,19 @@ def _is_disabled(reply: Reply) -> bool:
     return any("to re-enable, run state.enable" in error for error in _errors(reply))
 
 
-def _why_not_applied(call: Call, reply: Reply, states: States, sources: Sources) -> Fault | None:
+def _why_not_applied(
+    call: Call, reply: Reply, states: States, sources: Sources
+) -> ThenFault | None:
     """A state run passes only on the results of its states. Its return code is no evidence."""
     if errors := _errors(reply):
-        return Fault(f"failed: {_compile_error(errors, sources)}")
+        return ThenFault(f"failed: {_compile_error(errors, sources)}")
     if not states and (reply.ok or not reply.value):
-        return Fault("applied no state")
+        return ThenFault("applied no state")
     if not reply.ok:
-        return Fault("failed")
+        return ThenFault("failed")
     is_a_test = any(state.get("result") is None for state in states.values())
     if is_a_test and not call.kwargs.get("test"):
-        return Fault("left changes unmade, as it does with the minion option test", False)
+        return ThenFault("left changes unmade, as it does with the minion option test", False)
     return None
 
 

@@ -151,7 +151,7 @@ def _sibling(name: str) -> types.ModuleType:
         return importlib.import_module(f"{build}._rollout_{name}")
     except ImportError as exc:
         raise SaltRunnerError(
-            f"saltutil.rollout in {folder} is incomplete or does not fit this Salt ({exc}). Run "
-            "'python -m saltutil_wait install' on the master. If its extmod_whitelist has a list "
-            "of runners, name every _rollout_* file there."
+            f"saltutil.rollout in {folder} is incomplete or does not support this Salt ({exc}). "
+            "Run 'python -m saltutil_wait install' on the master. If its extmod_whitelist has a "
+            "list of runners, name every _rollout_* file there."
         ) from exc

@@ -386,7 +386,7 @@ def highstate(sides, rounds):
         order.reverse()
         for side in order:
             samples[side].append(cost(*pairs[side]))
-    for index, (name, target) in enumerate((("master", "ratio <= 1.10"), ("minion", ""))):
+    for index, (name, target) in enumerate((("master", "ratio <= 1.00"), ("minion", ""))):
         stock = [each[index] for each in samples["stock"]]
         ours = [each[index] for each in samples["ours"]]
         cells = (f"{statistics.mean(side):.3f} s" for side in (stock, ours))

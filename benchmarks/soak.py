@@ -1,6 +1,7 @@
 """Check the promise at volume: ``python -m benchmarks.soak``.
 
-The part ``pushes`` makes random pushes, and compares what each does with a model.
+The part ``pushes`` makes random pushes, and compares what each does with a model. The part
+``histories`` rolls such pushes out, after a highstate or another actor has met them first.
 
 The parts ``ours`` and ``stock`` make calls under faults, with and without the override.
 Concurrent callers raise a counter in pillar and make waiting calls, among stock-style refreshes,
@@ -25,10 +26,12 @@ from salt.exceptions import SaltClientError
 
 from tests.lab import Lab, own_files, until
 from tests.lab.daemons import write
+from tests.lab.histories import Histories
 from tests.lab.pushes import Pusher
 from tests.lab.routes import Route
 
 PUSHERS = 3  # Each has a master and a minion. A push is partly spent waiting.
+SITES, MINIONS = 2, 4  # For the histories. One push makes one for each minion of its site.
 CALLERS, RESTARTS, MAX_SECONDS = 5, 4, 1800
 PILLAR = """#!py
 import random, time
@@ -190,14 +193,33 @@ def random_pushes(total):
     }, not wrong
 
 
+def random_histories(total):
+    def run_site(seed):
+        with Lab() as lab:
+            site = Histories(lab, MINIONS, seed)
+            for _ in range(seed * MINIONS, total, SITES * MINIONS):
+                known = len(site.wrong)
+                site.push()
+                for history in site.wrong[known:]:
+                    print(*history, sep="\n  ", file=sys.stderr, flush=True)
+        return site
+
+    with concurrent.futures.ThreadPoolExecutor(SITES) as pool:
+        sites = list(pool.map(run_site, range(SITES)))
+    counts = sum((site.counts for site in sites), collections.Counter())
+    wrong = sum(len(site.wrong) for site in sites)
+    return {**dict(sorted(counts.items())), "wrong": wrong}, not wrong
+
+
 def main():
     parts = {
         "pushes": random_pushes,
+        "histories": random_histories,
         "ours": lambda total: calls_under_faults(True, total),
         "stock": lambda total: calls_under_faults(False, total),
     }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=1000, help="or pushes")
+    parser.add_argument("--calls", type=int, default=1000, help="or pushes, or histories")
     parser.add_argument("--only", action="append", choices=parts)
     options = parser.parse_args()
     status = 0

@@ -16,7 +16,7 @@ from ._files import package, shipped
 def check() -> int:
     """Print the problems, and return 1 if there are any."""
     problems = _problems()
-    verdict = "these would stop working" if problems else "everything fits"
+    verdict = "these would stop working" if problems else "everything is supported"
     print(f"Salt {salt.version.__version__}: {verdict}")
     for problem in problems:
         print(f"  {problem}")

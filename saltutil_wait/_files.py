@@ -13,43 +13,26 @@ import os
 import pathlib
 from typing import NamedTuple
 
-KINDS = ("modules", "states", "runners")
-MAIN_FILES = {
-    "modules": "saltutil.py",
-    "states": "saltutil_refresh.py",
-    "runners": "saltutil_rollout.py",
-}
-_MARKS = {
-    "modules": b"with refreshes and syncs that can wait until the change is live",
-    "states": b"States that refresh pillar, grains or modules and wait until the change is live",
-    "runners": b"Adds ``rollout`` to Salt's ``saltutil`` runner",
-}
-_HELPER_PREFIXES = {"modules": "_saltutil_", "runners": "_rollout_"}
-# The helpers of earlier releases. A helper that is renamed or dropped must be named here, or an
-# upgrade leaves it behind. The prefix alone would also match files of the site's.
-_EARLIER_HELPERS = {
-    "modules": """
-        bus call connection core_cache core_changes core_child core_deadline core_expect
-        core_faults core_notes core_protocol core_report core_timebox core_types daemon_connection
-        daemon_hook daemon_queue deadline files grains hook imports job job_apply job_bus job_call
-        job_link job_masters job_pending job_plan job_refresh job_report job_session job_stock
-        job_update job_wait job_waiting link protocol queue report salt salt_bus salt_channel
-        salt_code salt_contract salt_grains salt_imports salt_loader salt_logs salt_master
-        salt_minion salt_overlay salt_resources salt_stack salt_top salt_trial source sync
-        sync_candidate sync_engine sync_files sync_install sync_loading sync_master sync_rules
-        sync_source sync_stock sync_turn top
-    """,
-    "runners": """
-        arguments bus expect extmods fleet git master plan replies report run window
-    """,
-}
-
 
 def package(kind: str) -> str:
     """Name the package of one kind's files, in a clone or as pip installs it."""
     if (pathlib.Path(__file__).parent.parent / f"_{kind}").is_dir():
         return f"_{kind}"
     return f"{__package__}.{kind}"
+
+
+_OWN = importlib.import_module(f"{package('modules')}._saltutil_core_own")
+MAIN_FILES: dict[str, str] = _OWN.MAIN_FILES
+_HELPER_PREFIXES: dict[str, str] = _OWN.HELPER_PREFIXES
+KINDS = tuple(MAIN_FILES)
+_MARKS = {
+    "modules": b"with refreshes and syncs that can wait until the change is live",
+    "states": b"States that refresh pillar, grains or modules and wait until the change is live",
+    "runners": b"Adds ``rollout`` to Salt's ``saltutil`` runner",
+}
+# The helpers that release 3.0 had, and this one has not. A helper that is renamed or dropped must
+# be named here, or an upgrade leaves it behind. The prefix alone would also match the site's files.
+_EARLIER_HELPERS = {"modules": "core_timebox job_link job_waiting salt_code"}
 
 
 @functools.cache

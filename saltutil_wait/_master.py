@@ -42,7 +42,7 @@ class Master:
             name for name in self._opts["fileserver_backend"] if name != "roots"
         ]
         # Imported now, because the master's user may not be able to read a clone in root's home.
-        importlib.import_module(f"{package('runners')}._rollout_master")
+        importlib.import_module(f"{package('runners')}._rollout_caches")
 
     def base_roots(self) -> list[pathlib.Path]:
         """List the folders that ``base`` is served from, in the file server's order."""
@@ -129,5 +129,5 @@ def _not_served(opts: dict[str, Any], paths: Collection[str]) -> list[str]:
 
 
 def _clear_file_lists(opts: dict[str, Any]) -> None:
-    rollout = importlib.import_module(f"{package('runners')}._rollout_master")
+    rollout = importlib.import_module(f"{package('runners')}._rollout_caches")
     rollout.clear_file_lists(opts, salt.fileserver.Fileserver(opts))

@@ -16,6 +16,7 @@ def public(module):
     return sorted(n for n, f in vars(module).items() if inspect.isfunction(f) and n[0] != "_")
 
 
+WRITTEN_OUT = ["refresh_pillar", "refresh_grains", "sync_all"]
 STOCK = public(salt.modules.saltutil)
 WAITABLE = [name for name in STOCK if "refresh" in name or "sync" in name]
 
@@ -51,19 +52,32 @@ def test_arguments_and_documentation(ours, stock, name):
     assert (new.varargs, new.keywords) == (old.varargs, old.keywords)
     for argument, mine_default, default in zip(old.args, new.defaults, old.defaults or ()):  # noqa: B905
         assert mine_default == (None if argument in NEW else default)
+    assert f"saltutil.{name} wait=True" in mine.__doc__
+    if name in WRITTEN_OUT:
+        assert [argument for argument in new.args if argument not in mine.__doc__] == []
+        assert "rubric" not in mine.__doc__
+        return
     replaced = (":param wait:", ":type wait:", ":param timeout:", ":type timeout:", ":return:")
     lines = inspect.cleandoc(theirs.__doc__).splitlines()
     kept = [line for line in lines if not line.startswith(replaced)]
     assert mine.__doc__.startswith("\n".join(kept))
-    assert f"saltutil.{name} wait=True" in mine.__doc__
     # Indented, our part would belong to the last example of stock's.
     assert "\n.. rubric:: Added by saltutil-wait\n" in mine.__doc__
 
 
 def test_sys_doc(ours):
-    assert "Added by saltutil-wait" in ours["sys.doc"]("saltutil.sync_all")["saltutil.sync_all"]
-    (text,) = ours["sys.doc"]("saltutil.refresh_pillar").values()
+    (text,) = ours["sys.doc"]("saltutil.sync_grains").values()
+    assert "Added by saltutil-wait" in text
+    (text,) = ours["sys.doc"]("saltutil.pillar_refresh").values()
     assert ":param clean_cache:" in text and ":param wait:" not in text
+
+
+def test_an_argument_that_a_later_salt_adds_is_taken(load, monkeypatch):
+    source = "def sync_all(saltenv=None, refresh=True, later=None): return later"
+    stock = vars(salt.modules.saltutil)
+    monkeypatch.setitem(stock, "sync_all", stock["sync_all"])
+    exec(source, stock)
+    assert load()["saltutil.sync_all"](later="taken") == "taken"
 
 
 @pytest.mark.parametrize("name", WAITABLE)

@@ -78,7 +78,7 @@ def test_what_is_new_among_the_modules_that_do_not_load(resync, master, minion):
 
     master.write("_modules/never.py", "import another_library")
     master.write("_modules/app.py", "import jsno\ndef v(): return 2")
-    cause = "_modules/app.py loads now, but would fail to import: No module named 'jsno'"
+    cause = "_modules/app.py used to load, but would fail to import: No module named 'jsno'"
     assert minion.fail("saltutil.sync_modules", wait=True).startswith(f"ERROR: {cause}. So")
     master.write("_modules/app.py", "def __virtual__(): return False, 'retired'")
     details = minion.call("saltutil.sync_modules", wait=True, details=True)

@@ -86,7 +86,7 @@ def test_gitfs_serves_the_code_and_nothing_else():
         if SALT_RELEASE >= (3006, 3):
             assert list(result["live"]) == [minion.id]
         else:
-            assert "does not fit this Salt" in result["error"]
+            assert "does not support this Salt" in result["error"]
             minion.deliver()
         works(master, minion)
 

@@ -83,7 +83,7 @@ def test_old_broken_files_and_odd_helpers_stop_no_push(master, own):
     assert sorted(minion.call("saltutil.pending")["not_loaded"]) == relics
     details = minion.call("saltutil.sync_all", wait=True, details=True)
     assert sorted(details["not_loaded"]) == relics and "newly_not_loaded" not in details
-    assert "no loss: _modules/relic.py has a syntax error on line 1" in minion.log()
+    assert "broken before: _modules/relic.py has a syntax error on line 1" in minion.log()
     assert minion.call("good.v") == "a"
     static.write_text("role: db")
     minion.call("saltutil.refresh_grains")
@@ -188,7 +188,10 @@ def test_a_rollout_takes_an_untidy_tree_and_refuses_a_typo_that_minions_have(lab
     master.command("salt_run", "saltutil.sync_runners").value()
     minion = lab.minion(master).start()
     summary = rollout(master, "*").value()["summary"]
-    assert "no loss: grains.relic, modules.relic, returners.relic, utils.relic\n" in summary + "\n"
+    assert (
+        "before this push: grains.relic, modules.relic, returners.relic, utils.relic\n"
+        in summary + "\n"
+    )
     master.write("_modules/app.py", "import onse")
     minion.call("saltutil.sync_all")
-    assert "_modules/app.py loads now" in rollout(master, "*").result().value["error"]
+    assert "_modules/app.py used to load" in rollout(master, "*").result().value["error"]

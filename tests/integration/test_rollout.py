@@ -11,11 +11,12 @@ import pytest
 import salt.utils.event
 import yaml
 
+from _modules.saltutil import __version__
 from tests.lab import REPO, SALT_LINE, SALT_RELEASE, Lab, own_files, until
 from tests.lab.daemons import write
 from tests.lab.fleet import Fleet, installer, rollout
 from tests.lab.manual import example
-from tests.lab.routes import files_of, needs_a_salt_that_2_0_fits, needs_git, run
+from tests.lab.routes import files_of, needs_git, run
 from tests.lab.syndic import Syndic
 
 SECRET = "s3cr3t-value"
@@ -772,19 +773,11 @@ def test_a_helper_that_the_workers_keep_fails_until_the_master_restarts():
         assert minion.call("match.pillar", "key:new") is True
 
 
-@pytest.mark.parametrize(
-    "release",
-    [
-        pytest.param("1.0.0", marks=pytest.mark.one_line(3007)),
-        pytest.param("3.0.0", marks=pytest.mark.one_line(3006)),
-        pytest.param("2.1.1", marks=pytest.mark.one_line(3008)),
-        pytest.param("2.0.0", marks=[pytest.mark.one_line(3006), needs_a_salt_that_2_0_fits]),
-    ],
-)
-def test_a_site_on_an_earlier_release_is_upgraded_in_one_run(release):
+@pytest.mark.one_line(3006)
+def test_a_site_on_the_last_release_is_upgraded_in_one_run():
     with Lab() as lab:
         master = lab.master(relay=False)
-        old = files_of(release, ["_modules/", "_states/", "_runners/"])
+        old = files_of("3.0.1", ["_modules/", "_states/", "_runners/"])
         for name, text in old.items():
             master.write(name, text)
         minion = lab.minion(master.start()).start().deliver()
@@ -798,25 +791,7 @@ def test_a_site_on_an_earlier_release_is_upgraded_in_one_run(release):
         assert result["warning"] is None
         # The job that has upgraded the minion was of the old release, and so was its hook.
         minion.call("saltutil.refresh_pillar", wait=True)
-        assert minion.call("saltutil.hook_status")["hook"]["release"] == "3.0.1"
-
-
-@pytest.mark.skipif(SALT_RELEASE < (3008, 7), reason="2.1.0 fits this Salt")
-def test_a_release_that_salt_has_outgrown_is_replaced_by_plain_syncs():
-    with Lab() as lab:
-        master = lab.master(relay=False)
-        for name, text in files_of("2.1.0", ["_modules/", "_states/", "_runners/"]).items():
-            master.write(name, text)
-        minion = lab.minion(master.start(), **{"saltutil.wait": True}).start()
-        minion.call("saltutil.sync_all")
-        master.command("salt_run", "saltutil.sync_all").value()
-        assert "2.1.0 does not fit this Salt" in minion.fail("saltutil.refresh_pillar", wait=True)
-
-        installer(master)
-        minion.call("saltutil.sync_all", wait=False)
-        master.pillar(key="new")
-        assert list(rollout(master, "*").value()["live"]) == [minion.id]
-        assert minion.call("pillar.raw", "key") == "new"
+        assert minion.call("saltutil.hook_status")["hook"]["release"] == __version__
 
 
 @pytest.mark.one_line(3007)

@@ -162,18 +162,16 @@ def test_syncs_take_turns(resync, master, minion):
 
 
 @pytest.mark.one_line(3006)
-def test_the_masters_pillar_cache_follows_stocks_rules(own):
+def test_the_masters_pillar_cache_holds_no_waiting_call_back(own):
     master = own.master(pillar_cache=True)
     master.pillar(value=1)
     minion = own.minion(master)
     minion.call("saltutil.refresh_pillar", wait=True)
     cases = [
-        ("refresh_grains", {}, False),
-        ("sync_all", {}, False),
+        ("refresh_grains", {}, True),
+        ("sync_all", {}, True),
         ("refresh_pillar", {"clean_cache": False}, False),
         ("refresh_pillar", {}, True),
-        ("refresh_grains", {"clean_pillar_cache": True}, True),
-        ("sync_all", {"clean_pillar_cache": True}, True),
     ]
     for value, (function, kwargs, fresh) in enumerate(cases, 2):
         master.pillar(value=value)

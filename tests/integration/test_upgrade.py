@@ -1,24 +1,22 @@
-"""Each earlier release upgrades in place, and can be rolled back to."""
+"""The last release upgrades in place, and can be rolled back to."""
 
 import pytest
 
+from _modules.saltutil import __version__
 from tests.lab import REPO, own_files
-from tests.lab.routes import files_of, needs_a_salt_that_2_0_fits
+from tests.lab.routes import files_of
 
 
 @pytest.mark.file_roots
 @pytest.mark.parametrize(
-    ("earlier", "whitelist"),
+    "whitelist",
     [
-        pytest.param("3.0.0", True, marks=pytest.mark.one_line(3007)),
-        pytest.param("2.1.1", False, marks=pytest.mark.one_line(3008)),
-        pytest.param("1.0.0", True, marks=pytest.mark.one_line(3007)),
-        pytest.param(
-            "2.0.0", False, marks=[pytest.mark.one_line(3006), needs_a_salt_that_2_0_fits]
-        ),
+        pytest.param(True, marks=pytest.mark.one_line(3007)),
+        pytest.param(False, marks=pytest.mark.one_line(3008)),
     ],
 )
-def test_upgrade_and_roll_back(master, own, earlier, whitelist):
+def test_upgrade_and_roll_back(master, own, whitelist):
+    earlier = "3.0.1"
     old = files_of(earlier)
     current = {str(path.relative_to(REPO)): path.read_text() for path in own_files()}
 
@@ -34,8 +32,7 @@ def test_upgrade_and_roll_back(master, own, earlier, whitelist):
         assert minion.call("probe.pillar", "value") == release
         hook = minion.call("saltutil.hook_status")["hook"]
         assert (hook["release"], hook["pid"]) == (release, pid)
-        wrapped = 3 if release == "1.0.0" else 4
-        assert minion.call("probe.daemon") == {"wrapped": wrapped, "stacked": False, "schedule": []}
+        assert minion.call("probe.daemon") == {"wrapped": 4, "stacked": False, "schedule": []}
 
     serve(old)
     master.deploy("_modules/unlisted.py", "")
@@ -43,7 +40,7 @@ def test_upgrade_and_roll_back(master, own, earlier, whitelist):
     minion = own.minion(master, extmod_whitelist={"modules": listed} if whitelist else {})
     pid = minion.daemon().pid
     live(earlier)
-    for files, release in ((current, "3.0.1"), (old, earlier)):
+    for files, release in ((current, __version__), (old, earlier)):
         serve(files)
         minion.call("saltutil.sync_all", wait=True)
         live(release)

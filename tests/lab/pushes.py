@@ -73,6 +73,10 @@ class Tree:
     def has_extra(self):
         return self.extra == "works"
 
+    @property
+    def has_bad_code(self):
+        return self.fault is not None and not self.fault.startswith("pillar")
+
     def files(self):
         def when(fault, text):
             return f"{text}\n" if self.fault == fault else ""
@@ -133,6 +137,40 @@ class Tree:
         return self.fault is None and not loses_extra
 
 
+class Pushes:
+    """Draws pushes, and serves them. Its user sets ``live`` to each that has gone live."""
+
+    def __init__(self, master, luck):
+        self.master = master
+        self.live = Tree()
+        self._luck = luck
+        self._faults = []
+        self._served = {}
+        self.serve(self.live)
+
+    def next_tree(self):
+        numbers = [field.name for field in dataclasses.fields(Tree) if field.type is int]
+        edited = self._luck.sample(numbers, self._luck.randint(1, 4))
+        changes = {name: getattr(self.live, name) + 1 for name in edited}
+        if self._luck.random() < 0.4:
+            changes["extra"] = self._luck.choice(list(EXTRA))
+        if self._luck.random() < 0.5:
+            # Without putting back, so that a short run meets as many kinds as it can.
+            self._faults = self._faults or self._luck.sample(FAULTS, len(FAULTS))
+            changes["fault"] = self._faults.pop()
+        return dataclasses.replace(self.live, **changes)
+
+    def serve(self, tree):
+        for path, text in tree.files().items():
+            if text is None:
+                self.master.path(path).unlink(missing_ok=True)
+            elif text != self._served.get(path):
+                self.master.write(path, text)
+        self._served = tree.files()
+        self.master.write("app.sls", tree.pillar(), tree="pillar")
+        self.master.clear_list_cache()
+
+
 class Pusher:
     """Pushes to one minion. It counts good and bad pushes, and keeps those that went wrong."""
 
@@ -142,18 +180,15 @@ class Pusher:
         self.counts = collections.Counter()
         self.wrong = []
         self._luck = random.Random(seed)
-        self._faults = []
-        self._live = Tree()
-        self._served = {}
-        self._serve(self._live)
+        self._pushes = Pushes(master, self._luck)
         minion.call("saltutil.sync_all", refresh=False)
         minion.call("saltutil.sync_all", wait=True, timeout=120)
 
     def push(self):
-        tree = self._next_tree()
-        good = tree.is_good_after(self._live)
-        touches_extra = tree.extra != self._live.extra
-        self._serve(tree)
+        tree = self._pushes.next_tree()
+        good = tree.is_good_after(self._pushes.live)
+        touches_extra = tree.extra != self._pushes.live.extra
+        self._pushes.serve(tree)
         files = self._on_disk()
         predicted = self.minion.begin("saltutil.pending", timeout=120).result()
         problems = []
@@ -167,44 +202,25 @@ class Pusher:
         if succeeded != good:
             problems.append(f"the call said {details}")
         if succeeded:
-            self._live = tree
+            self._pushes.live = tree
         elif self._on_disk() != files:
             problems.append("a refusal changed a file")
         if succeeded and predicted.ok and _changes(details) != _changes(predicted.value):
             problems.append(f"pending said {predicted.value}, and the call {details}")
         seen_by_next_job = self._read([], [])
         for seen in filter(None, (seen_by_job, seen_by_next_job)):
-            if seen != self._live.answers():
-                problems.append(f"a job saw {seen}, and not {self._live.answers()}")
+            if seen != self._pushes.live.answers():
+                problems.append(f"a job saw {seen}, and not {self._pushes.live.answers()}")
         # Only now and then: to find a function missing, Salt loads every module that it has.
-        if touches_extra and self.minion.begin("extra.v").result().ok != self._live.has_extra:
-            problems.append(f"extra.v is not as it would be if it {self._live.extra}")
+        if (
+            touches_extra
+            and self.minion.begin("extra.v").result().ok != self._pushes.live.has_extra
+        ):
+            problems.append(f"extra.v is not as it would be if it {self._pushes.live.extra}")
 
         self.counts["good" if good else "bad"] += 1
         if problems:
             self.wrong.append((tree, problems))
-
-    def _next_tree(self):
-        numbers = [field.name for field in dataclasses.fields(Tree) if field.type is int]
-        edited = self._luck.sample(numbers, self._luck.randint(1, 4))
-        changes = {name: getattr(self._live, name) + 1 for name in edited}
-        if self._luck.random() < 0.4:
-            changes["extra"] = self._luck.choice(list(EXTRA))
-        if self._luck.random() < 0.5:
-            # Without putting back, so that a short run meets as many kinds as it can.
-            self._faults = self._faults or self._luck.sample(FAULTS, len(FAULTS))
-            changes["fault"] = self._faults.pop()
-        return dataclasses.replace(self._live, **changes)
-
-    def _serve(self, tree):
-        for path, text in tree.files().items():
-            if text is None:
-                self.master.path(path).unlink(missing_ok=True)
-            elif text != self._served.get(path):
-                self.master.write(path, text)
-        self._served = tree.files()
-        self.master.write("app.sls", tree.pillar(), tree="pillar")
-        self.master.clear_list_cache()
 
     def _sync(self):
         """Sync, half of the time in a job that goes on. Return the result, and what that saw."""

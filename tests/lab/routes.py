@@ -8,22 +8,12 @@ import sysconfig
 import pytest
 import yaml
 
-from .daemons import REPO, SALT_RELEASE, own_files
+from .daemons import REPO, own_files
 
 # "stock" installs nothing. It shows that the race tests fail without the override.
 ROUTES = ("file_roots", "gitfs", "wheel", "git-url", "stock")
 PIP_ROUTES = ("wheel", "git-url")
-RELEASES = {
-    "1.0.0": "ec998b0",
-    "2.0.0": "8bbd3fb",
-    "2.1.0": "d79a627",
-    "2.1.1": "8529720",
-    "3.0.0": "dd9fc26",
-    "3.0.1": "39295a3",
-}
-needs_a_salt_that_2_0_fits = pytest.mark.skipif(
-    SALT_RELEASE >= (3008, 7), reason="2.0.0 refuses to wait on this Salt"
-)
+RELEASES = {"3.0.0": "dd9fc26", "3.0.1": "39295a3"}
 
 needs_git = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 

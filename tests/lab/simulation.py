@@ -5,8 +5,10 @@ import itertools
 from typing import NamedTuple
 
 from _runners._rollout_arguments import Call, parse
-from _runners._rollout_fleet import Fleet, Return, RollCall, Waits
+from _runners._rollout_bus import Return
+from _runners._rollout_fleet import Fleet, Waits
 from _runners._rollout_plan import Plan
+from _runners._rollout_target import Ping
 
 PING = Call("test.ping")
 
@@ -45,12 +47,11 @@ class Answer(NamedTuple):
     seconds: float = 1
 
 
-def details(pillar=(), synced=(), removed=(), digest="new", follows_top=True, **more):
-    """Make the answer of a sync. Without a *digest*, it is that of an older release."""
+def details(pillar=(), synced=(), removed=(), digest="new", **more):
+    """Make the answer of a sync. Without a *digest*, it is that of saltutil.stock_sync."""
     changed = {"pillar": list(pillar), "grains": []}
     if digest:
-        code = {"digests": {"base": digest}, "changed": bool(synced or removed)}
-        more["code"] = {**code, "follows_top": follows_top}
+        more["code"] = {"digests": {"base": digest}}
     return {"changed": changed, "synced": list(synced), "removed": list(removed), **more}
 
 
@@ -90,7 +91,7 @@ class SimulatedBus:
 def simulate(bus, served=ONE_ENVIRONMENT, on_end=lambda *_: None, until=lambda: False, **arguments):
     """Run a rollout over *bus*, with Salt's default waits, and return its fleet."""
     settings = parse(["*"], arguments)
-    roll_call = RollCall("*", "glob", PING, bus.minions)
-    fleet = Fleet(settings, bus, Waits(15, 10, 5), roll_call, on_end)
+    ping = Ping("*", "glob", PING, bus.minions)
+    fleet = Fleet(settings, bus, Waits(15, 10, 5), ping, on_end)
     fleet.run(lambda minion: Plan(settings, served, bus.now), until)
     return fleet

@@ -9,17 +9,17 @@ import pytest
 from salt.exceptions import CommandExecutionError
 
 from _modules import _saltutil_job_call as call
-from _modules import _saltutil_job_waiting as waiting
+from _modules import _saltutil_job_steps as waiting
+from _modules._saltutil_core_data import Compiled, plain
+from _modules._saltutil_core_deadline import Timeout
 from _modules._saltutil_core_faults import Fault
-from _modules._saltutil_core_timebox import Timeout, plain
-from _modules._saltutil_job_link import Refused
+from _modules._saltutil_core_reading import GrainsPillarLoop, Reading
+from _modules._saltutil_job_masters import Refused
 from _modules._saltutil_job_update import Refreshed
-from _modules._saltutil_salt_code import Trial
-from _modules._saltutil_salt_grains import Reading, Settling
-from _modules._saltutil_salt_master import Compiled
 from _modules._saltutil_salt_top import Top
-from _modules._saltutil_sync_candidate import Verdict, is_fault
+from _modules._saltutil_salt_trial import Trial
 from _modules._saltutil_sync_install import Overtaken
+from _modules._saltutil_sync_verdict import Verdict, is_fault
 from _modules.saltutil import Invocation, Settings
 
 DATA = Compiled({}, [{}], {})
@@ -41,15 +41,14 @@ class World:
         self.refresh = mock.Mock()
         self.install = mock.Mock()
         self.job = mock.Mock(continues=False, has_own_pillar=False, has_own_pillarenv=False)
-        self.job.master_has_other_grains = False
         self.job.tree.return_value.lacks_proxy = False
         self.job.caller.configure_mock(calls=[], is_parallel=False)
         self.job.views.return_value = []
         self.job.refresh = self._refresh
         self.link = link = mock.Mock(may_still_land=False)
-        link.snapshot.return_value = {"pillar": {}, "grains": {}}
-        link.key = b""
-        monkeypatch.setattr(waiting, "open_link", mock.Mock(return_value=link))
+        link.handshake.snapshot.return_value = {"pillar": {}, "grains": {}}
+        link.handshake.snapshot_key = b""
+        monkeypatch.setattr(waiting, "find_daemon", mock.Mock(return_value=link))
         monkeypatch.setattr(waiting, "CallPlan", self._plan)
         monkeypatch.setattr(waiting, "Candidate", self._candidate)
         monkeypatch.setattr(waiting, "needing_restart", lambda *arguments: [])
@@ -73,7 +72,7 @@ class World:
         environments = environments or ["base"]
         self.steps.append(f"plan {','.join(environments)}")
         plan = mock.Mock(result=["modules.app"], faults=self.plan_faults, top=Top(environments))
-        plan.unlisted = []
+        plan.configure_mock(unlisted=[], is_guarded=False, lacks_record=False)
         plan.configure_mock(doubt=None, suspects_top_file=False, has_copied=self.has_copied)
         plan.request.return_value = {
             "steps": ["pillar_refresh"],
@@ -87,9 +86,9 @@ class World:
         plan.sync.undo = lambda: self.steps.append("undo") or True
         return plan
 
-    def _candidate(self, tree):
+    def _candidate(self, tree, baseline):
         candidate = mock.Mock(tree=tree, judge=self._judge, untried=lambda *_: self.untried)
-        candidate.has_sent_other_grains = False
+        candidate.baseline.pushed = []
         return candidate
 
     def _judge(self, question):
@@ -273,7 +272,6 @@ DECLINES = Trial("why")
         (RAISES, None, False, True),
         (RAISES, DECLINES, False, True),
         (RAISES, RAISES, False, True),
-        (RAISES._replace(in_a_grain=True), LOADS, False, True),
     ],
 )
 def test_which_modules_are_faults(now, before, unchanged, pushed):
@@ -284,11 +282,11 @@ def test_which_modules_are_faults(now, before, unchanged, pushed):
 def settled(read, compile_from, held):
     """Return the last reading, the number of compiles and the number of reads."""
     read = mock.Mock(side_effect=read)
-    settling = Settling(read, held)
+    loop = GrainsPillarLoop(read, held)
     compiles = 1
-    while settling.needs_another_compile(compile_from(settling.reading.grains)):
+    while loop.needs_another_compile(compile_from(loop.reading.grains)):
         compiles += 1
-    return settling.reading, compiles, read.call_count
+    return loop.reading, compiles, read.call_count
 
 
 def zone(pillar):

@@ -7,9 +7,14 @@ import pytest
 from salt.exceptions import SaltInvocationError
 
 from _modules import _saltutil_core_expect as expect
-from _modules import _saltutil_job_link as masters
-from _modules._saltutil_salt_grains import Breakage, is_to_blame
-from _modules._saltutil_sync_engine import Rules, Sync, deletable, loaded_as
+from _modules import _saltutil_job_masters as masters
+from _modules._saltutil_core_files import loaded_as
+from _modules._saltutil_core_own import UNSYNCED_MARK
+from _modules._saltutil_core_reading import Breakage
+from _modules._saltutil_salt_grains import is_to_blame
+from _modules._saltutil_sync_baseline import held_baseline, note_whole_sync
+from _modules._saltutil_sync_engine import Sync
+from _modules._saltutil_sync_rules import Rules, deletable
 
 OWN = ["saltutil.py", "_saltutil_old.py"]
 
@@ -120,13 +125,17 @@ def test_what_salt_loads():
         (["modules/app.py"], "modules.in_base modules.in_prod"),
         (["modules/saltutil.py"], "modules.in_base"),
         (["states/saltutil_refresh.py"], "modules.in_base modules.in_prod returners.audit"),
+        (["modules/saltutil.py", "states/saltutil_refresh.py", UNSYNCED_MARK], ""),
     ],
 )
-def test_a_first_sync_is_known_by_what_the_machine_holds(held, pushed):
-    sync = Sync({"extension_modules": "extmods"}, None)
+def test_a_first_sync_is_known_by_what_the_machine_holds(tmp_path, held, pushed):
+    opts = {"extension_modules": "extmods", "cachedir": str(tmp_path), "id": "m"}
+    sync = Sync(opts, None)
     sync.writes = dict.fromkeys(["modules/in_base.py", "modules/in_prod.py", "returners/audit.py"])
     sync.source.listed_so_far = lambda saltenv: ["_modules/in_base.py", "_returners/audit.py"]
-    assert sync.pushed(held, "modules") == pushed.split()
+    assert held_baseline(opts, sync, held, "modules").pushed == pushed.split()
+    note_whole_sync(opts)
+    assert len(held_baseline(opts, sync, held, "modules").pushed) == 3
 
 
 @pytest.mark.parametrize(

@@ -64,8 +64,8 @@ def test_of_any_other_error_nobody_gets_more_than_names(error, shown):
 
 def test_a_new_error_is_told_from_an_old_one_by_the_text_that_is_not_shown():
     old, new = ({"_errors": [f"Failed to load ext_pillar db: {why}"]} for why in ("old", "new"))
-    assert pillar_fault(old, old, lenient=True) is None
-    assert pillar_fault(new, old, lenient=True)
+    assert pillar_fault(old, old, allows_old_pillar_errors=True) is None
+    assert pillar_fault(new, old, allows_old_pillar_errors=True)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from _modules import _saltutil_sync_install as install
-from _modules._saltutil_core_timebox import Deadline, Timeout
+from _modules._saltutil_core_deadline import Deadline, Timeout
 from _modules._saltutil_sync_install import Overtaken, Workspace
 from tests.lab.daemons import write
 

@@ -9,7 +9,8 @@ import salt.state
 from salt.loader.lazy import LazyLoader
 
 from _modules._saltutil_salt_apply import _as_inner_run
-from _modules._saltutil_salt_loader import WatchedData, linked_loaders, unload
+from _modules._saltutil_salt_loader import linked_loaders, unload
+from _modules._saltutil_salt_overlay import WatchedData
 
 
 def test_a_weak_link_is_followed_while_its_loader_lives():

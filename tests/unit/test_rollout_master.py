@@ -17,9 +17,9 @@ from salt.exceptions import SaltInvocationError, SaltRunnerError
 
 from _modules._saltutil_salt_imports import renew_imports
 from _modules._saltutil_sync_source import Source
-from _runners import _rollout_master
+from _runners import _rollout_engine
 from _runners._rollout_arguments import parse
-from _runners._rollout_master import Master, Refusal
+from _runners._rollout_master import Master, MasterRefusal
 from tests.lab import own_files, until
 from tests.lab.daemons import UNUSED_GRAINS, write
 from tests.lab.fleet import runner_files
@@ -119,7 +119,7 @@ def test_it_leaves_what_stock_does(site, tmp_path, config):
     [
         ("_pillar/vault.py", f"URL = BASE + '/v1'\n{EXT_PILLAR}", "vault.py raises NameError"),
         ("_pillar/vault.py", "def __virtual__(): return False, 'no token'", "'vault' .*no token"),
-        ("_modules/lookup.py", "import jsno", "lookup.py loads now, but would fail to import"),
+        ("_modules/lookup.py", "import jsno", "lookup.py used to load, but would fail to import"),
         ("_modules/windows.py", "def (", "windows.py has a syntax error"),
         ("_modules/new.py", "def __virtual__(): return typo", "new.py raises NameError"),
         ("_utils/broken.py", "def (", "broken.py has a syntax error"),
@@ -135,7 +135,7 @@ def test_a_bad_push_leaves_the_master_as_it_was(site, path, text, cause):
     before = tree(site.extmods)
     site.serve("_modules/innocent.py", "")
     site.serve(path, text)
-    with pytest.raises(Refusal, match=cause):
+    with pytest.raises(MasterRefusal, match=cause):
         site.sync()
     assert tree(site.extmods) == before
 
@@ -148,7 +148,7 @@ def test_the_verdict_is_the_same_whatever_has_come_first(site, text):
     site.serve("_utils/kit.py", text)
     site.stock_sync()
     for test in (True, False, False):
-        with pytest.raises(Refusal, match=r"_utils/kit\.py"):
+        with pytest.raises(MasterRefusal, match=r"_utils/kit\.py"):
             site.sync(test=test)
     site.serve("_utils/kit.py", "")
     assert site.sync().changes["synced"] == ["utils.kit"]
@@ -159,7 +159,7 @@ def test_a_refusal_names_a_way_to_accept_the_push(site):
     site.serve("_pillar/vault.py", EXT_PILLAR)
     site.sync()
     site.serve("_pillar/vault.py", "typo")
-    with pytest.raises(Refusal, match=r"'saltutil\.keep_last_good: False' in the master's"):
+    with pytest.raises(MasterRefusal, match=r"'saltutil\.keep_last_good: False' in the master's"):
         site.sync()
     site.opts["saltutil.keep_last_good"] = False
     assert site.sync().broken == ["pillar.vault"]
@@ -172,7 +172,7 @@ def test_without_its_record_the_master_says_so_and_goes_by_what_it_holds(site):
     assert not site.sync().lacks_record
     site.serve("_modules/lookup.py", "typo")
     site.stock_sync()
-    write(site.root / "cache/saltutil-wait-master-record.zip", "damaged")
+    write(next(site.root.glob("cache/saltutil-wait-rollout-*.zip")), "damaged")
     assert site.sync().lacks_record
     assert not site.sync().lacks_record
 
@@ -188,7 +188,9 @@ def test_a_module_that_only_a_minion_can_load_is_left_out_unless_pillar_calls_it
     site.stock_sync()
     assert site.sync().changes == {"synced": [], "removed": ["modules.agent"]}
     site.serve("_modules/lookup.py", denied)
-    with pytest.raises(Refusal, match=r"pillar calls .* _modules/lookup.py raises PermissionError"):
+    with pytest.raises(
+        MasterRefusal, match=r"pillar calls .* _modules/lookup.py raises PermissionError"
+    ):
         site.sync()
     assert tree(site.extmods) == {"modules/lookup.py": "def key(): return 1"}
 
@@ -201,7 +203,7 @@ def test_what_the_master_holds_broken_is_named_and_stops_nothing(site):
     site.serve("_modules/good.py", "")
     assert site.sync().changes["synced"] == ["modules.good"]
     site.serve("_utils/typo.py", "def (")
-    with pytest.raises(Refusal, match=r"^_utils/typo.py has a syntax error"):
+    with pytest.raises(MasterRefusal, match=r"^_utils/typo.py has a syntax error"):
         site.sync()
 
 
@@ -221,7 +223,7 @@ def test_a_missing_root_retires_nothing(site):
     site.serve("_modules/lookup.py", "")
     site.sync()
     (site.root / "base").rename(site.root / "away")
-    with pytest.raises(Refusal, match="no files at all"):
+    with pytest.raises(MasterRefusal, match="no files at all"):
         site.sync()
     assert list(tree(site.extmods)) == ["modules/lookup.py"]
 
@@ -290,7 +292,7 @@ def test_expect_is_refused_as_a_minion_would_refuse_it(site, bad):
 
 
 def test_a_runner_without_its_modules_takes_those_of_its_own_environment(site, monkeypatch):
-    monkeypatch.setattr(_rollout_master, "__file__", str(site.extmods / "runners/master.py"))
+    monkeypatch.setattr(_rollout_engine, "__file__", str(site.extmods / "runners/master.py"))
     site.opts["fileserver_list_cache_time"] = 0
     write(site.extmods / "modules/_saltutil_of_an_older_release.py", "")
     with pytest.raises(SaltRunnerError, match="needs the _modules folder"):
@@ -309,10 +311,10 @@ def test_a_digest_saves_the_hash_requests_of_all_but_the_changed_files_part(site
         site.serve(f"_modules/m{number}.py", "")
     site.serve("_runners/not_for_minions.py", "")
 
-    def minion(vouched_for):
+    def minion(known_digests):
         cache = {"cachedir": str(site.root / "minion"), "fileserver_list_cache_time": 0}
         source = Source({**site.opts, **cache, "file_client": "local"})
-        source.vouched_for = vouched_for
+        source.known_digests = known_digests
         with mock.patch.object(
             source.client.channel, "send", wraps=source.client.channel.send
         ) as send:

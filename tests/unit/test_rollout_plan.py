@@ -2,8 +2,8 @@
 
 import pytest
 
-from _runners._rollout_plan import Outcome, Use
 from _runners._rollout_report import Report, line
+from _runners._rollout_steps import MinionOutcome, Use
 from tests.lab.simulation import (
     ONE_ENVIRONMENT,
     PING,
@@ -35,10 +35,6 @@ IS_OLDER = takes("clean_pillar_cache", "wait")
 IS_CURRENT = takes("clean_pillar_cache", "wait", "served")
 IS_CURRENT_ON_3006_0 = takes("wait", "served")
 OLD_PYTHON = "saltutil-wait needs Python 3.10 or later, and this minion has 3.6.15. Upgrade it"
-
-
-def older(**changes):
-    return Answer(details(digest=None, **changes))
 
 
 def states(**results):
@@ -101,14 +97,18 @@ def test_one_job_is_enough(answer, served, arguments):
     assert run.jobs == [{"function": "sync_all", "served": {"base": "new"}, **waiting, **arguments}]
 
 
-def test_an_older_release_whose_top_file_never_settles_fails():
-    assert (
-        "does not settle" in Run([REFUSED, IS_OLDER, *[older(pillar=["tier"])] * 5]).outcome.cause
-    )
+@pytest.mark.parametrize("test", [False, True])
+def test_a_release_before_3_is_told_how_to_upgrade(test):
+    assert "sync_all wait=False" in Run([REFUSED, IS_OLDER], test=test).outcome.cause
+
+
+def test_for_commit_a_minion_with_stocks_sync_is_asked_which_environments_it_uses():
+    answers = [Answer(details(digest=None)), Answer("dev"), Answer({"prod": ["app"]})]
+    assert Run(answers, commit="abcdef0").plan.use == Use(("prod",), "dev")
 
 
 def test_no_job_starts_after_the_timeout():
-    late = IS_OLDER._replace(seconds=6)
+    late = IS_STOCK._replace(seconds=6)
     assert "timed out after 5 s" in Run([REFUSED, late], timeout=5).outcome.cause
 
 
@@ -167,7 +167,7 @@ def test_rollouts_that_deliver_at_once_do_not_fail_each_other():
         return Run([REFUSED, IS_STOCK, options(), *[DONE] * 3, *rest], served)
 
     winner = deliver("one", DONE, IS_CURRENT, IDLE)
-    loser = deliver("two", REFUSED, IS_CURRENT, IS_CURRENT, IDLE)
+    loser = deliver("two", REFUSED, IS_CURRENT, IDLE)
     assert (winner.outcome.status, loser.outcome.status) == ("live", "live")
     assert winner.args[6][0] != loser.args[6][0]
     assert "file.move failed" in deliver("three", REFUSED, IS_STOCK).line
@@ -176,36 +176,6 @@ def test_rollouts_that_deliver_at_once_do_not_fail_each_other():
 def test_a_stock_minion_is_left_alone_if_the_master_has_nothing_to_give_it():
     run = Run([REFUSED, IS_STOCK], Served(["base"], ()), saltenv="base")
     assert "serves no _modules/saltutil.py" in run.outcome.cause
-
-
-def test_an_older_release_is_upgraded_and_then_compared():
-    upgrade = older(synced=["modules.saltutil"])
-    run = Run([REFUSED, IS_OLDER, upgrade, IS_CURRENT, IDLE], expect="modules.new")
-    assert run.jobs[2].keys().isdisjoint({"served", "expect"})
-    assert run.jobs[4].keys() >= {"served", "expect"}
-    assert run.line == "m: live: synced saltutil-wait"
-    assert run.plan.compared
-
-
-def test_a_release_that_stays_older_follows_a_move_before_expect():
-    moved = [older(pillar=["tier"]), older(synced=["modules.new"]), IS_OLDER]
-    run = Run([REFUSED, IS_OLDER, *moved, older()], expect="modules.new")
-    assert run.each("expect")[2:] == [None, None, None, ["modules.new"]]
-    assert run.line == "m: live: pillar tier; synced modules.new"
-    assert not run.plan.compared
-
-
-def test_for_commit_an_older_release_is_asked_which_environments_it_uses():
-    asked = [Answer("dev"), Answer({"prod": ["app"]})]
-    assert Run([REFUSED, IS_OLDER, older(), *asked], commit="abcdef0").plan.use == Use(
-        ("prod",), "dev"
-    )
-
-
-def test_an_older_release_gets_one_more_try_because_its_failure_may_mend_itself():
-    failure = Answer("ERROR: broken", ok=False)
-    assert Run([REFUSED, IS_OLDER, failure, IS_OLDER, older()]).outcome.status == "live"
-    assert Run([REFUSED, IS_OLDER, failure, IS_OLDER, failure]).outcome.cause == "broken"
 
 
 @pytest.mark.parametrize(
@@ -242,12 +212,6 @@ def test_a_dry_run_only_asks():
     assert "states were not compared" in dry["summary"]
 
 
-def test_a_dry_run_asks_an_older_release_in_its_own_arguments():
-    run = Run([REFUSED, IS_OLDER, Answer(NOTHING_PENDING)], test=True)
-    assert "served" not in run.jobs[2]
-    assert run.line == "m: no pillar, grain or module would change; states were not compared"
-
-
 def test_a_sync_that_lacks_clean_pillar_cache_is_not_given_it():
     delivery = [takes(), options(), *[DONE] * 4]
     for before in ([], delivery):
@@ -255,8 +219,6 @@ def test_a_sync_that_lacks_clean_pillar_cache_is_not_given_it():
         assert run.outcome.status == "live"
         assert run.each("clean_pillar_cache")[-2:] == [None, None]
         assert all(run.each("served")[-2:])
-    run = Run([REFUSED, takes("wait"), older()])
-    assert run.jobs[-1].keys() == {"function", "wait", "details", "timeout"}
     run = Run([REFUSED, IS_CURRENT_ON_3006_0, Answer(NOTHING_PENDING)], test=True)
     assert (run.outcome.status, run.jobs[-1]["kwarg"]) == ("pending", {})
 
@@ -393,18 +355,18 @@ def test_of_an_earlier_releases_render_errors_only_known_phrases_are_shown(error
 
 def test_the_summary_ends_with_the_failures():
     outcomes = {
-        "a": Outcome("failed", "broken", suspects_push=True),
-        "b": Outcome("live", report={}),
-        "c": Outcome("failed", "broken"),
-        "d": Outcome("not_tried"),
+        "a": MinionOutcome("failed", "broken", suspects_push=True),
+        "b": MinionOutcome("live", report={}),
+        "c": MinionOutcome("failed", "broken"),
+        "d": MinionOutcome("not_tried"),
     }
     known = {"stopped": "enough", "master": {"synced": ["pillar.new"], "removed": ["pillar.old"]}}
     assert result(outcomes, **known)["summary"].splitlines() == [
         "Minions: 1 of 4 live, 1 not tried, 2 failed",
         "Master: synced pillar.new; removed pillar.old",
         "Stopped: enough",
-        "The master still serves this push, so any highstate will take it. If it is the cause, "
-        "mend or revert it",
+        "The master still serves this push, so a highstate will take it on any minion that lacks "
+        "saltutil.keep_last_good. If it is the cause, fix or revert it",
         "Not tried: d",
         "Failed: a, c",
         "    broken",
@@ -413,10 +375,10 @@ def test_the_summary_ends_with_the_failures():
 
 @pytest.mark.parametrize("status", ["failed", "no_answer", "unfinished", "not_tried"])
 def test_only_live_minions_make_a_success(status):
-    live = {"a": Outcome("live", report={})}
+    live = {"a": MinionOutcome("live", report={})}
     for key in ("retcode", "exit_code"):
         assert result(live)[key] == 0
-        assert result({**live, "b": Outcome(status)})[key] == 1
+        assert result({**live, "b": MinionOutcome(status)})[key] == 1
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,11 @@ import pytest
 import salt.config
 
 from _runners import _rollout_run as run
-from _runners._rollout_fleet import Bus, RollCall
-from _runners._rollout_master import _by_id_alone
+from _runners._rollout_bus import Bus
+from _runners._rollout_target import Ping, _by_id_alone
 from tests.lab.simulation import (
     ONE_ENVIRONMENT,
     PING,
-    TWO_ENVIRONMENTS,
     Answer,
     SimulatedBus,
     details,
@@ -22,10 +21,10 @@ from tests.lab.simulation import (
 @pytest.fixture
 def master(monkeypatch):
     master = mock.Mock(opts=salt.config.DEFAULT_MASTER_OPTS, served=ONE_ENVIRONMENT)
-    master.roll_call.return_value = RollCall("*", "glob", PING, ["a", "b"])
+    master.ping.return_value = Ping("*", "glob", PING, ["a", "b"])
     master.configure_mock(changes={}, broken=[], warnings=[], left_out=[], lacks_record=False)
     master.release.return_value = ""
-    master.syndics.return_value = set()
+    master.target.syndics.return_value = set()
     monkeypatch.setattr(run, "Master", lambda *_: master)
     monkeypatch.setattr(salt.config, "master_config", lambda _: master.opts)
     return master
@@ -35,15 +34,15 @@ def master(monkeypatch):
 def roll_out(monkeypatch, master):
     """Give a function that rolls out to minions a and b in turn, as ``salt-run`` does."""
 
-    def start(sync, roll_call=lambda minion: Answer(True), arguments=(), **opts):
+    def start(sync, ping=lambda minion: Answer(True), arguments=(), **opts):
         def answer(minion, call):
-            return roll_call(minion) if call == PING else sync(minion)
+            return ping(minion) if call == PING else sync(minion)
 
         bus = SimulatedBus(["a", "b"], answer)
         bus.close = lambda: None
         monkeypatch.setattr(run, "Bus", lambda _: bus)
         opts = {**master.opts, "__cli": "salt-run", "fun": "saltutil.rollout", **opts}
-        return run.run(opts, [], None, ["*"], {"batch": 1, **dict(arguments)})
+        return run.run(opts, [], None, ["*"], {"batch": 1, **dict(arguments)}, "root")
 
     return start
 
@@ -66,7 +65,7 @@ def test_an_unexpected_error_fails_and_says_where_it_stood(roll_out):
     [(Answer(False), []), (Answer([]), []), (Answer("is not available", ok=False), ["b"])],
 )
 def test_only_a_minion_that_says_that_it_matches_is_started(roll_out, master, answer, failed):
-    master.roll_call.return_value = RollCall("*", "glob", PING, ["a", "b"], is_question=True)
+    master.ping.return_value = Ping("*", "glob", PING, ["a", "b"], is_question=True)
     sync = mock.Mock(return_value=Answer(details()))
     result = roll_out(sync, {"a": Answer(True), "b": answer}.get, output="json")
     sync.assert_called_once_with("a")
@@ -150,14 +149,6 @@ def test_what_needs_a_restart_is_named(roll_out, capsys, test):
     assert line in result["summary"].splitlines()
 
 
-def test_a_release_that_may_have_missed_a_move_is_named(roll_out, master):
-    master.served = TWO_ENVIRONMENTS
-    result = roll_out(lambda minion: Answer(details(["tier"], follows_top=minion == "a")))
-    assert result["warning"].startswith("b may have moved to another environment")
-    upgraded = details(["tier"], ["modules.saltutil"], follows_top=False)
-    assert roll_out(lambda _: Answer(upgraded))["warning"] is None
-
-
 @pytest.mark.parametrize(("max_down", "retcode"), [(0, 1), (1, 0), ("49%", 1), ("50%", 0)])
 def test_max_down_excuses_that_many_missed_pings(roll_out, master, max_down, retcode):
     pings = {"a": Answer(True)}
@@ -182,7 +173,7 @@ def test_minions_with_one_cause_share_a_line_whatever_their_jobs(roll_out):
 
 def test_a_missing_record_is_in_the_summary_and_no_warning(roll_out):
     result = roll_out({"a": Answer(details()), "b": Answer(details(has_record=False))}.get)
-    assert result["summary"].endswith("so judged against the modules it held: b")
+    assert result["summary"].endswith("so compared with the modules it has now: b")
     assert (result["retcode"], result["warning"]) == (0, None)
 
 

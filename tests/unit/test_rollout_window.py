@@ -5,14 +5,14 @@ from unittest import mock
 import pytest
 from salt.exceptions import SaltClientError
 
-from _runners._rollout_fleet import Bus, Forwarded
+from _runners._rollout_bus import Bus, Forwarded
 from tests.lab.simulation import PING, Answer, SimulatedBus, details, simulate
 
 LIVE, FAILS = Answer(details()), Answer("ERROR: broken", ok=False)
 
 
 class Minions(SimulatedBus):
-    """Minions a to f. By default, each answers the roll call at once and syncs in 1 s."""
+    """Minions a to f. By default, each answers the ping at once and syncs in 1 s."""
 
     def __init__(self, pings=(), **syncs):
         self.started = {}

@@ -10,12 +10,12 @@ from unittest import mock
 
 import pytest
 
-from _modules import _saltutil_job_link as link
+from _modules import _saltutil_job_masters as link
 from _modules import _saltutil_salt_bus as bus
-from _modules import _saltutil_salt_grains as grains
 from _modules import _saltutil_sync_install as install
-from _modules._saltutil_core_timebox import Deadline
-from _modules._saltutil_sync_engine import twins
+from _modules._saltutil_core_deadline import Deadline
+from _modules._saltutil_core_files import drop_grains_cache, file_hash
+from _modules._saltutil_sync_rules import twins
 from tests.lab.daemons import write
 
 
@@ -122,7 +122,7 @@ def test_without_a_daemon_only_one_connection_is_refused(tmp_path):
         mock.patch("socket.create_connection", side_effect=ConnectionRefusedError) as connect,
         pytest.raises(bus.NoDaemon),
     ):
-        bus.Subscription(opts, Deadline(0))
+        bus.Listener(opts, Deadline(0))
     assert connect.call_count == 1
 
 
@@ -143,12 +143,12 @@ def test_a_file_that_another_sync_is_replacing_is_read_once_it_is_free(live):
         mock.patch.object(sys, "platform", "win32"),
         mock.patch("salt.utils.hashutils.get_hash", side_effect=[PermissionError, "digest"]),
     ):
-        assert install.digest(str(live), "sha256") == "digest"
+        assert file_hash(str(live), "sha256") == "digest"
 
 
 def test_a_grains_cache_that_is_open_stops_no_sync(tmp_path, caplog):
     with mock.patch("pathlib.Path.unlink", side_effect=PermissionError(13, "Access is denied")):
-        grains.drop_grains_cache({"grains_cache": True, "cachedir": str(tmp_path)})
+        drop_grains_cache({"grains_cache": True, "cachedir": str(tmp_path)})
     assert "Could not remove the grains cache" in caplog.text
 
 

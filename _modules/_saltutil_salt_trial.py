@@ -1,4 +1,8 @@
-"""Synced code in a process: run a tree of it apart, and load it on trial."""
+"""Load modules on trial, each with the loader that Salt builds for its type.
+
+A plain ``import`` would give another verdict than the minion does later: Salt's loaders add the
+dunders, put different folders on the path, and run ``__virtual__``.
+"""
 
 from __future__ import annotations
 
@@ -8,32 +12,24 @@ import importlib.util
 import inspect
 import logging
 import os
-import pickle
 import traceback
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import salt._logging.impl
-import salt.config
 import salt.loader
 from salt.exceptions import LoaderError
 from salt.loader.lazy import LOADED_BASE_NAME, FilterDictWrapper, LazyLoader
 
+from ._saltutil_core_child import announce
+from ._saltutil_core_data import Opts
 from ._saltutil_core_faults import describe, missing_import, reason_to_decline
-from ._saltutil_core_protocol import Opts
-from ._saltutil_core_timebox import Deadline, announce, can_fork, run_apart
-from ._saltutil_salt_contract import RELEASE
-from ._saltutil_salt_imports import import_from_now_on, renew_imports
-from ._saltutil_salt_loader import WatchedData, copy_opts, watched
+from ._saltutil_salt_overlay import WatchedData, copy_opts, watched
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 # These are synced for salt-cloud, Thorium and salt-ssh. No minion loads them by itself.
 NOT_FOR_MINIONS = ("clouds", "thorium", "wrapper")
-
 # The function of salt.loader that builds each folder's loader, where it has another name.
 _BUILDERS = {
     "grains": "grain_funcs",
@@ -47,80 +43,6 @@ _BUILDERS = {
     "wheel": "wheels",
     "wrapper": "ssh_wrapper",
 }
-
-
-class Tree:
-    """The synced code in *folder*, which is the live code by default, and a way to run it.
-
-    A function that is run here takes options and a proxy, and then its own arguments.
-    """
-
-    def __init__(
-        self, opts: Opts, proxy: LazyLoader | None, deadline: Deadline, folder: str | None = None
-    ) -> None:
-        self.opts = opts
-        self.folder: str = folder or opts["extension_modules"]
-        self.is_live = self.folder == opts["extension_modules"]
-        # A proxy's connection goes along into a fork, but not into a fresh process.
-        self.lacks_proxy = proxy is not None and not can_fork()
-        self.activities: list[str] = []  # All that its child processes have announced.
-        self._proxy = proxy
-        self._deadline = deadline
-
-    def live(self) -> Tree:
-        return Tree(self.opts, self._proxy, self._deadline)
-
-    def run(self, function: Callable[..., T], *arguments: object, waiting_for: str) -> T:
-        """Call *function* in a child process that has this code and no other."""
-        proxy = None if self.lacks_proxy else self._proxy
-        task = (self.folder, function, self.opts, proxy, *arguments)
-        self.activities.append(waiting_for)
-        result: T = run_apart(self._deadline, _run_in, *task, activities=self.activities)
-        # A grain may hold the path of a synced file, and this folder is about to vanish.
-        if not self.is_live and _mentions(result, self.folder):
-            result = _replaced(result, self.folder, self.opts["extension_modules"])
-        return result
-
-    def run_with_proxy(self, function: Callable[..., T], *arguments: object, waiting_for: str) -> T:
-        """Like ``run``. But where a child would lack the proxy, run the live code in a thread."""
-        if not self.lacks_proxy:
-            return self.run(function, *arguments, waiting_for=waiting_for)
-        renew_imports(self.opts)
-        return self._deadline.run(lambda: function(self.opts, self._proxy, *arguments), waiting_for)
-
-
-def _mentions(value: object, text: str) -> bool:
-    """Search a child's result as a whole. A walk through a large pillar would take seconds."""
-    return text.encode(errors="surrogatepass") in pickle.dumps(value)
-
-
-def _replaced(value: Any, old: str, new: str) -> Any:
-    """Replace *old* in every text of a child's result."""
-    if isinstance(value, str):
-        return value.replace(old, new)
-    if isinstance(value, dict):
-        return {key: _replaced(item, old, new) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        rebuild = getattr(value, "_make", type(value))  # A NamedTuple has its own way.
-        return rebuild(_replaced(item, old, new) for item in value)
-    return value
-
-
-def _run_in(folder: str, function: Callable[..., T], opts: Opts, *arguments: object) -> T:
-    """Make this child process take its synced code from *folder*, and call *function*."""
-    # A fresh process has no log filter yet, and its parent's does not know a new pillar's values.
-    if opts.get("pillar_mask_output") and RELEASE >= (3008, 7):
-        salt._logging.impl.setup_pillar_redacting_filter(opts)
-    live = os.path.join(opts["extension_modules"], "")
-    new = os.path.join(folder, "")
-    import_from_now_on(opts, new)
-    own = copy_opts(opts, extension_modules=folder)
-    own["utils_dirs"] = [path.replace(live, new) for path in opts["utils_dirs"]]
-    salt.config.insert_system_path(own, own["utils_dirs"])
-    return function(own, *arguments)
-
-
-# Loading modules on trial, each with the loader that Salt builds for its type.
 
 
 class Module(NamedTuple):
@@ -194,7 +116,7 @@ class _Bench:
         announce(f"{module.path.removesuffix('.py')} to load")
         try:
             loader = self._loader(module.folder)
-        except LoaderError as exc:  # Salt insists on its default renderers.
+        except LoaderError as exc:  # Salt is_explicit on its default renderers.
             return Trial(f"keeps Salt from building its loader: {exc}", raises=True)
         if isinstance(loader, FilterDictWrapper):
             loader = loader._dict

@@ -4,8 +4,8 @@
 2. Judge.    Try the new code with the new grains and pillar, apart from the daemon and the job.
              A dry run stops here, and so does a call that is refused.
 3. Install.  Rename the changed files in, and delete the retired ones.
-4. Refresh.  First the daemon, then the job if it continues. If the daemon keeps what it had, the
-             old files are put back.
+4. Refresh.  First the daemon, which ``job_wait`` waits for, and then the job if it continues. If
+             the daemon keeps what it had, the old files are put back.
 5. Check.    While a condition of ``expect`` is unmet, pause and begin again.
 """
 
@@ -16,7 +16,7 @@ import functools
 import logging
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from salt.exceptions import CommandExecutionError, SaltInvocationError
 
@@ -24,20 +24,24 @@ from . import _saltutil_core_expect as expect
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_contract as contract
 from ._saltutil_core_changes import snapshot
+from ._saltutil_core_data import Snapshot, plain
+from ._saltutil_core_deadline import Timeout
 from ._saltutil_core_faults import Failure, Fault
-from ._saltutil_core_protocol import Request, Snapshot
-from ._saltutil_core_timebox import Timeout, plain
-from ._saltutil_job_link import Link, Refused, open_link
+from ._saltutil_core_protocol import Request
+from ._saltutil_job_judge import Attempt, SaltenvChanges, SaltenvsChanged, judge
+from ._saltutil_job_masters import Refused
 from ._saltutil_job_plan import CallPlan
-from ._saltutil_job_report import Report
+from ._saltutil_job_report import CallReport
 from ._saltutil_job_update import Job, compiles, reads_grains
+from ._saltutil_job_wait import Daemon, find_daemon
 from ._saltutil_salt_grains import SOURCES
-from ._saltutil_salt_loader import unmet_matches, why_hopeless
-from ._saltutil_salt_master import Compiled, source_name
-from ._saltutil_salt_stack import View
-from ._saltutil_sync_candidate import Candidate, Question, Verdict
+from ._saltutil_salt_master import source_name
+from ._saltutil_salt_matchers import unmet_matches, why_hopeless
+from ._saltutil_sync_candidate import Candidate
 from ._saltutil_sync_install import Overtaken
+from ._saltutil_sync_refusal import note_refusal
 from ._saltutil_sync_restart import needing_restart
+from ._saltutil_sync_verdict import Verdict
 
 if TYPE_CHECKING:
     from .saltutil import Invocation
@@ -50,106 +54,8 @@ _PARALLEL = (
 )
 
 
-class _Moved(Exception):
-    """By the new grains or pillar, the top file chooses other environments than the plan has."""
-
-
 class _Unlisted(Exception):
     """The master serves files that this call wants, and that its cached file list lacks."""
-
-
-class Moves:
-    """The environments that the top file has chosen by new data."""
-
-    def __init__(self) -> None:
-        self.data: Compiled | None = None  # What has led to the latest move.
-        self._chosen: list[list[str]] = []
-
-    @property
-    def latest(self) -> list[str] | None:
-        return self._chosen[-1] if self._chosen else None
-
-    def begin_again(self) -> None:
-        """Stay where the last attempt has ended, but forget its data and its way there."""
-        del self._chosen[:-1]
-        self.data = None
-
-    def follow(self, plan: CallPlan, verdict: Verdict) -> Verdict:
-        """Return the verdict on *plan*, or raise ``_Moved`` if that has to be made again."""
-        if plan.top is None or verdict.environments is None:
-            return verdict
-        # A plan that was in doubt deletes nothing, so it is made again even for the same choice.
-        if verdict.environments == plan.top.environments and not plan.doubt:
-            return verdict
-        if verdict.environments in self._chosen:
-            chosen = " and ".join(",".join(each) for each in self._chosen)
-            return Verdict([Fault(f"the top file does not settle: it chooses {chosen} in turn")])
-        self._chosen.append(verdict.environments)
-        self.data = verdict.data
-        raise _Moved
-
-
-class Attempt(NamedTuple):
-    """One way through the steps, as it stands after the first."""
-
-    plan: CallPlan
-    request: Request
-    candidate: Candidate
-    is_repeat: bool
-    is_alone: bool  # There is neither a daemon nor a rest of the job to be refreshed.
-    is_blind: bool  # It installs code whose grains cannot be read first: those of a proxy.
-
-
-def question_for(call: Invocation, job: Job, attempt: Attempt, moves: Moves) -> Question | None:
-    """Say what the job has to find out before anything changes. None leaves it to the daemon."""
-    plan, request, candidate, is_repeat, is_alone, is_blind = attempt
-    settings = call.settings
-    if plan.faults and not plan.suspects_top_file:
-        return None
-    names = expect.synced_names(settings.expect)
-    question = Question(plan.sync.forms, plan.pushed, names, force_grains=request["force_refresh"])
-    if is_blind:
-        return question
-
-    matches = expect.matches(settings.expect)
-    if not settings.dry_run:
-        matches = expect.about_data(matches) if reads_grains(request) else []
-    doubts_top = plan.suspects_top_file or moves.latest is not None
-    must_compile = bool(settings.dry_run or plan.sync.changed_modules or matches or doubts_top)
-    top_depends_on = plan.top.depends_on if plan.top and reads_grains(request) else frozenset()
-    # The top file has chosen by the data that this call is about to replace.
-    must_compile |= "pillar" in top_depends_on and compiles(request)
-    if reads_grains(request):
-        # These two have the data anyway, so the top file can be read by it.
-        must_compile |= call.syncs and (is_repeat or job.continues)
-        # A lone salt-call has only the pillar that it compiled as it started.
-        must_compile |= is_alone and (is_repeat or "_errors" in call.pillar)
-    # Without a daemon, nobody else would see whether the grains that were asked for are whole.
-    must_read = (is_alone and request["force_refresh"]) or "grains" in top_depends_on
-    if not (must_compile or must_read or names or candidate.untried(plan.sync.forms)):
-        return None
-    return question._replace(
-        matches=matches,
-        views=_views(job, settings.dry_run) if compiles(request) else (),
-        clean_cache=request["clean_cache"],
-        lenient=settings.lenient,
-        must_compile=must_compile,
-        compiled=moves.data,
-        environments=plan.top.environments if plan.top else None,
-        doubts_top=doubts_top,
-        returns_pillar=settings.dry_run or job.continues,
-        top_reads_grains="grains" in top_depends_on,
-    )
-
-
-def _views(job: Job, dry_run: bool) -> list[View]:
-    """Choose the pillars to compile: the job's, and last the daemon's if that is needed."""
-    daemons = job.caller.outside.view()
-    if dry_run and not job.has_own_pillar:
-        return [daemons]
-    if dry_run or job.has_own_pillarenv or not job.continues:
-        return [*job.views(), daemons]
-    return job.views()
 
 
 class WaitingCall(contextlib.ExitStack):
@@ -162,10 +68,10 @@ class WaitingCall(contextlib.ExitStack):
         self._deadline = job.deadline
         self._keeps = self._settings.keep is not False
         self._matches = expect.matches(self._settings.expect)
-        self._moves = Moves()
+        self._moves = SaltenvChanges()
         self._wanted: list[str] = []
-        self._report = Report(self._settings, job)
-        self._link: Link | None = None
+        self._report = CallReport(self._settings, job)
+        self._found: Daemon | None = None
         self._is_refreshing = False  # The latest attempt has got past its conditions.
 
     def run(self) -> object:
@@ -182,7 +88,7 @@ class WaitingCall(contextlib.ExitStack):
 
     @property
     def has_asked_daemon(self) -> bool:
-        return self._link is not None and self._link.has_asked
+        return self._found is not None and self._found.has_been_asked
 
     @property
     def result_so_far(self) -> object:
@@ -190,7 +96,7 @@ class WaitingCall(contextlib.ExitStack):
 
     def _what_may_have_changed(self) -> list[str]:
         sentences = []
-        if self._link is not None and self._link.may_still_land:
+        if self._found is not None and self._found.may_still_land:
             sentences.append("The refresh may still land")
         if self._report.has_installed:
             sentences.append("The new files are installed")
@@ -221,9 +127,9 @@ class WaitingCall(contextlib.ExitStack):
                 raise SaltInvocationError(f"expect {match!r} can never hold here: {reason}")
         # An engine starts before the minion connects, so it has to borrow a master's address.
         if "master_uri" not in self._opts and self._opts["file_client"] != "local":
-            link = self._hooked_daemon()
-            if link is not None:
-                self._opts.update(link.master_address())
+            daemon = self._hooked_daemon()
+            if daemon is not None:
+                self._opts.update(daemon.handshake.master_address())
 
     def _pause(self, seconds: float, attempt_takes: float) -> None:
         # The last attempt begins just early enough to end in time.
@@ -239,10 +145,7 @@ class WaitingCall(contextlib.ExitStack):
         try:
             unmet = self._steps_until_a_plan_holds(repeat)
         except CommandExecutionError:
-            try:
-                self._job.resend_grains()
-            except CommandExecutionError as exc:  # The caller gets the first cause.
-                log.error("The master may target this minion by grains that it lacks: %s", exc)
+            self._job.try_to_resend_grains()
             raise
         self._job.resend_grains()
         return unmet
@@ -260,7 +163,7 @@ class WaitingCall(contextlib.ExitStack):
             except _Unlisted:
                 log.debug("The master also serves %s. Planning again", plan.unlisted)
                 self._wanted = [*self._wanted, *plan.unlisted]
-            except _Moved:
+            except SaltenvsChanged:
                 log.debug("The top file now chooses %s. Planning again", self._moves.latest)
             except Overtaken:
                 if not self._deadline.left:
@@ -268,7 +171,7 @@ class WaitingCall(contextlib.ExitStack):
 
     def _steps(self, attempt: Attempt) -> list[str]:
         plan = attempt.plan
-        verdict = self._judge(attempt)
+        verdict = judge(self._invocation, self._job, attempt, self._moves)
         faults = [*plan.faults, *verdict.faults]
         if faults and (self._keeps or self._settings.dry_run):
             raise self._refusal(plan, faults)
@@ -281,7 +184,7 @@ class WaitingCall(contextlib.ExitStack):
             self._report.add_prediction(plan, verdict, tree, *self._held_by_daemon())
             return []
         # What Salt's own sync has copied is in place, and has to go live.
-        can_hold_back = self._keeps and not plan.has_copied and not attempt.is_blind
+        can_hold_back = self._keeps and not plan.has_copied and not attempt.grains_unreadable
         if verdict.unmet and can_hold_back:
             return list(verdict.unmet)
         if can_hold_back and not self._job.has_own_pillar:
@@ -304,7 +207,10 @@ class WaitingCall(contextlib.ExitStack):
             faults.append(Fault(f"Salt loads {name} only as it starts: the minion needs a restart"))
         if faults:
             raise Failure(faults)
-        return self._check(verdict)
+        unmet = self._check(verdict)
+        if not unmet:
+            plan.note_success(verdict.working)
+        return unmet
 
     # Step 1.
 
@@ -312,7 +218,7 @@ class WaitingCall(contextlib.ExitStack):
         plan.open()
         # A repeat waits for something newer than the rollout knew of.
         if self._settings.served and not repeat:
-            plan.sync.source.vouched_for = self._settings.served
+            plan.sync.source.known_digests = self._settings.served
         if self._invocation.syncs:
             source = f"the sync from {source_name(self._opts)}, which is slow or down"
             self._deadline.run(plan.make, source)
@@ -326,11 +232,11 @@ class WaitingCall(contextlib.ExitStack):
         chooses = self._invocation.name in ("refresh_pillar", "pillar_refresh")
         request["clean_cache"] |= repeat or not chooses
         request["keep"] = self._keeps
-        request["lenient"] = self._settings.lenient
+        request["lenient"] = self._settings.waits_by_option
         request["at_once"] = self._settings.on_the_side
         request["expect"] = self._matches
         request["details"] = self._settings.details
-        if self._job.caller.is_parallel and self._settings.insists and reads_grains(request):
+        if self._job.caller.is_parallel and self._settings.is_explicit and reads_grains(request):
             raise CommandExecutionError(_PARALLEL)
         # Reaching for the daemon changes nothing, and finds what would fail after the install.
         daemon = self._daemon if request["steps"] else None
@@ -339,45 +245,12 @@ class WaitingCall(contextlib.ExitStack):
         if any(path.startswith("resources/") for path in plan.sync.writes):
             contract.require(contract.RESOURCES)
         tree = self._job.tree(plan.sync.build_tree())
+        candidate = Candidate(tree, plan.baseline(tree.folder) if self._invocation.syncs else None)
         is_alone = reads_grains(request) and not self._job.continues and daemon is None
-        is_blind = tree.lacks_proxy and not tree.is_live and not self._settings.dry_run
-        return Attempt(plan, request, Candidate(tree), repeat, is_alone, is_blind)
+        grains_unreadable = tree.lacks_proxy and not tree.is_live and not self._settings.dry_run
+        return Attempt(plan, request, candidate, repeat, is_alone, grains_unreadable)
 
     # Step 2.
-
-    def _judge(self, attempt: Attempt) -> Verdict:
-        """Judge the candidate if there is anything to find out. Raise if the plan is outdated."""
-        question = question_for(self._invocation, self._job, attempt, self._moves)
-        if question is None:
-            return Verdict()
-        if attempt.is_blind:
-            log.warning(
-                "This proxy's connection cannot go into another process. So only the imports of "
-                "the new modules are judged before they are installed."
-            )
-        verdict = self._ask(attempt.candidate, question)
-        if verdict.faults and not verdict.data and not attempt.candidate.tree.is_live:
-            verdict = self._retreat(question, verdict)
-        attempt.plan.sync.workspace.check()
-        return self._moves.follow(attempt.plan, verdict)
-
-    def _ask(self, candidate: Candidate, question: Question) -> Verdict:
-        try:
-            return candidate.judge(question)
-        finally:
-            self._job.master_has_other_grains |= candidate.has_sent_other_grains
-
-    def _retreat(self, question: Question, refused: Verdict) -> Verdict:
-        """See by the live code whether the new pillar takes the minion away from broken code."""
-        in_a_branch = question.environments not in (None, ["base"])
-        pillar_is_broken = any(fault.kind == "pillar" for fault in refused.faults)
-        if not in_a_branch or not question.views or pillar_is_broken:
-            return refused
-        about_data = question._replace(forms=(), pushed=(), names=())
-        live = self._ask(Candidate(self._job.tree()), about_data)
-        if live.environments in (None, question.environments):
-            return refused
-        return live
 
     def _needing_restart(self, attempt: Attempt) -> list[str]:
         settings = self._settings
@@ -395,31 +268,34 @@ class WaitingCall(contextlib.ExitStack):
         """Give the cause, and then the ways out that apply."""
         if not plan.sync.changed_modules or not self._keeps:
             return Failure(faults)
+        if plan.is_guarded and not self._settings.dry_run:
+            note_refusal(self._opts, plan.sync, Failure(faults).public)
         sequel = ["So nothing was installed"]
         kinds = {fault.kind for fault in faults}
         if "file" in kinds:
             sequel.append("Fix each file that is named, or leave it out with extmod_blacklist")
         if "file" in kinds and len(plan.sync.forms) == 1:
             sequel.append("If the push changes other module types too, use sync_all")
-        # A plain sync would fail too on any other cause. And a rollout has no plain form.
-        if kinds <= {"file", "pillar"} and self._settings.served is None:
+        # A plain sync would fail too on any other cause, or if it is guarded. And a rollout has
+        # no plain form.
+        if kinds <= {"file", "pillar"} and not plan.is_guarded and self._settings.served is None:
             sequel.append("To install it regardless, use wait=False")
         return Failure(faults, sequel)
 
     def _held_by_daemon(self) -> tuple[Snapshot, bytes]:
         """Return a snapshot of what the daemon holds, or else the job, and that snapshot's key."""
-        link = self._daemon
+        daemon = self._daemon
         caller = self._job.caller
-        if link is None:
+        if daemon is None:
             return snapshot(caller.outside.opts), b""
-        held = link.snapshot(str(self._opts["master"]))
+        held = daemon.handshake.snapshot(str(self._opts["master"]))
         if held is None and caller.daemon_opts is not None:  # A look need not install the hook.
             return snapshot(caller.daemon_opts), b""
         if held is None:
             self._hooked_daemon()
-            held = link.snapshot(str(self._opts["master"]))
+            held = daemon.handshake.snapshot(str(self._opts["master"]))
         assert held is not None  # The hook of this build always has one.
-        return held, link.key
+        return held, daemon.handshake.snapshot_key
 
     # Step 3.
 
@@ -486,16 +362,16 @@ class WaitingCall(contextlib.ExitStack):
         return True
 
     @functools.cached_property
-    def _daemon(self) -> Link | None:
-        """Return the link to the daemon, which may have no hook yet, or None without a daemon."""
-        self._link = open_link(self._opts, self._deadline, self._job.caller.in_daemon)
-        if self._link is not None:
-            self.callback(self._link.close)
-        return self._link
+    def _daemon(self) -> Daemon | None:
+        """Return the daemon, which may have no hook yet, or None if there is none."""
+        self._found = find_daemon(self._opts, self._deadline, self._job.caller.in_daemon)
+        if self._found is not None:
+            self.callback(self._found.close)
+        return self._found
 
-    def _hooked_daemon(self) -> Link | None:
+    def _hooked_daemon(self) -> Daemon | None:
         if self._daemon is not None:
-            self._daemon.ensure_hook(before_reload=self._check_grains)
+            self._daemon.handshake.ensure_hook(before_reload=self._check_grains)
         return self._daemon
 
     def _check_grains(self) -> None:

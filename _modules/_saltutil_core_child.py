@@ -1,18 +1,12 @@
-"""One time limit for a whole call, and the two ways to hold work to it.
+"""Run users' code in a child process, which is killed when the time is up.
 
-A request that cannot be interrupted runs in a thread, which is left behind at the deadline.
-
-Users' code runs in a child process, which is killed then. A thread would not do: such code may
-need a main thread, may swallow whatever is meant to stop it, and may leave threads and imports
-behind.
+A thread would not do. Such code may need a main thread, may swallow whatever is meant to stop it,
+and may leave threads and imports behind, which the rest of the job would then run with.
 """
 
 from __future__ import annotations
 
-import asyncio
-import concurrent.futures
 import contextlib
-import datetime
 import gc
 import logging
 import math
@@ -22,33 +16,24 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 import traceback
 import warnings
 
 # Salt's dunders resolve through this. Under salt-ssh, "contextvars" may be a backport.
-from _contextvars import copy_context
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple, NoReturn, TypeVar
 
 from salt.exceptions import CommandExecutionError
 
+from ._saltutil_core_data import plain
+from ._saltutil_core_deadline import Deadline, Timeout, with_com
 from ._saltutil_core_faults import Failure, Fault
-
-if sys.platform == "win32":
-    import ctypes
-
-    # The first import prepares its own thread for COM, and that has to be the main one.
-    import pythoncom  # noqa: F401
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# How long a wait goes on before it checks that the other side still lives. Answers end it at once.
-TICK = 0.5
 
-PLAIN_TYPES = {type(None), bool, int, float, str, bytes, datetime.date, datetime.datetime}
 # A fresh process gets the parent's surroundings, by which Salt tells a proxy from a minion.
 _FRESH_PROCESS = """
 import sys
@@ -64,78 +49,6 @@ importlib.import_module(parent["module"]).serve_as_fresh_process(parent["log lev
 """
 # In a child process, the pipe to its parent.
 _to_parent: IO[bytes] | None = None
-
-
-class Timeout(CommandExecutionError):  # type: ignore[misc]
-    """The time is up."""
-
-
-class Deadline:
-    """A limit of *seconds* from now; 0 means none."""
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._start = time.monotonic()
-
-    @property
-    def elapsed(self) -> float:
-        return time.monotonic() - self._start
-
-    @property
-    def left(self) -> float:
-        if not self._seconds:
-            return math.inf
-        return max(self._seconds - self.elapsed, 0)
-
-    @property
-    def tick(self) -> float:
-        return min(self.left, TICK)
-
-    def expired(self, waiting_for: str) -> Timeout:
-        return Timeout(f"timed out after {self._seconds:g} s waiting for {waiting_for}")
-
-    def run(
-        self, work: Callable[[], T], waiting_for: str, check: Callable[[], None] | None = None
-    ) -> T:
-        """Do *work* in a thread and leave it behind at the deadline, or when *check* raises.
-
-        A request to a dead master cannot be interrupted, and lasts minutes. Work that is left
-        behind must therefore change nothing afterwards.
-        """
-        future: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-        def target() -> None:
-            try:
-                # The channels of early 3007 releases expect their thread to have an event loop.
-                with contextlib.closing(asyncio.new_event_loop()) as loop, with_com():
-                    asyncio.set_event_loop(loop)
-                    result = work()
-                future.set_result(result)
-            except BaseException as exc:
-                future.set_exception(exc)
-
-        threading.Thread(target=copy_context().run, args=(target,), daemon=True).start()
-        while not concurrent.futures.wait([future], self.tick).done:
-            if check is not None:
-                check()
-            if not self.left:
-                raise self.expired(waiting_for)
-        return future.result()
-
-
-@contextlib.contextmanager
-def with_com() -> Iterator[None]:
-    """Let users' code call COM here, as it can in a job's main thread on Windows."""
-    with contextlib.ExitStack() as stack:
-        if sys.platform == "win32":
-            # Not through pythoncom, which does not count these calls in a main thread. There,
-            # Salt's own grains would turn COM off as they end.
-            ctypes.oledll.ole32.CoInitialize(None)
-            stack.callback(ctypes.windll.ole32.CoUninitialize)
-        yield
-
-
-# Work in a child process.
 
 
 def run_apart(
@@ -165,37 +78,6 @@ def can_fork() -> bool:
 def announce(activity: str) -> None:
     """Tell the parent what this child does next, so that a timeout or a crash can name it."""
     _tell_parent("activity", activity)
-
-
-def plain(value: object) -> Any:
-    """Rebuild data of built-in types, as it would reach the master.
-
-    Users' data can be of any class, such as an Enum that only the reading process has.
-    """
-    kind = type(value)
-    if kind in PLAIN_TYPES:
-        return value
-    # A large pillar is nearly all of these two, and the checks for other classes are slow.
-    if isinstance(value, list):
-        return [plain(item) for item in value]
-    if isinstance(value, (dict, Mapping)):
-        return {plain(key): plain(item) for key, item in list(value.items())}
-    # Both processes have our own functions and records.
-    if str(getattr(value, "__module__", "")).startswith(f"{__package__}."):
-        if callable(value):
-            return value
-        if isinstance(value, tuple):
-            return kind(*map(plain, value))
-    if isinstance(value, (tuple, set, frozenset)):
-        container: Any = next(each for each in (tuple, set, frozenset) if each in kind.__mro__)
-        return container(map(plain, value))
-    if isinstance(value, str):
-        return str.__str__(value)  # An Enum's own __str__ would give the member's name.
-    if isinstance(value, int):
-        return int(value)
-    if isinstance(value, float):
-        return float(value)
-    return str(value)
 
 
 # The parent's side of a child process.
