@@ -109,7 +109,7 @@ def loaders_folder(path: str) -> tuple[str, str]:
 
 
 def loaded_as(relative: str) -> str | None:
-    """Name the module that Salt's loader makes of a file. Helpers and package data are none."""
+    """Name the module that Salt's loader makes of a file. A package's other files are none."""
     first, *rest = relative.split("/")
     if first.startswith(("_", ".")) or not relative.endswith(SUFFIXES):
         return None

@@ -126,6 +126,8 @@ class Connection:
         try:
             outcome = await refresh.run()
         except Superseded as exc:
+            # Its callers are now the later refresh's. But the master has compiled this one last,
+            # and would go on targeting by its old pillar.
             log.info("%s", exc)
             self.repair_master()
             return

@@ -62,6 +62,7 @@ def install(release: str, path: str, manager: MinionManager, keep_option: KeepOp
     """Hook the daemon, taking over from any other build unless that one has work in hand."""
     installed = private.installed_hook()
     if installed is not None:
+        # Its queue would go with it, and its callers would never get an answer.
         if installed.build == __package__ or installed.busy():
             return
         installed.remove()
@@ -102,6 +103,7 @@ class Hook:
         self._manager = manager
         self._keep_option = keep_option
         self._connections: dict[Minion, Connection] = {}
+        # Weak, so that a request is forgotten as soon as the last connection has answered it.
         self._calls: weakref.WeakValueDictionary[str, _Call] = weakref.WeakValueDictionary()
         self._is_current = True
         self._outbox: collections.deque[tuple[str, EventData]] = collections.deque()
@@ -123,6 +125,7 @@ class Hook:
 
     def _wrapper(self, name: str, ours: Callable[..., object]) -> Callable[..., object]:
         def wrapper(minion: Minion, *args: object, **kwargs: object) -> object:
+            # Other code may have wrapped this in turn, and then remove could not take it off.
             if not self._wrappers:
                 return self._stock[name](minion, *args, **kwargs)
             return ours(minion, *args, **kwargs)
@@ -171,6 +174,7 @@ class Hook:
 
     def _request_policy(self, minion: Minion, request: Request) -> Policy:
         waits = "notify" not in request
+        # A waiting job says what it wants. For any other, the daemon's own option decides.
         option = request.get("keep", self._keep_option(minion.opts))
         keep = waits if option is None else bool(option)
         return Policy(
@@ -184,6 +188,7 @@ class Hook:
         )
 
     def _leave_if_uninstalled(self) -> None:
+        """Nothing tells the hook of an uninstall, so it looks for its own file at each refresh."""
         if self._wrappers and not self.busy() and not os.path.exists(self._path):
             self.remove()
             for minion in self._connections:
@@ -217,7 +222,7 @@ class Hook:
         if not private.has_token(minions[0], data):
             log.warning("Ignoring a %s event that lacks the minion's IPC token", tag)
             return
-        if "proxy_target" in data:
+        if "proxy_target" in data:  # Deltaproxy has one Minion object for each sub-proxy.
             minions = [minions[0].deltaproxy_objs[data["proxy_target"]]]
         if tag == protocol.INSTALL_LOAD and data.get("build") != self.build:
             self._make_way(minions[0])
@@ -296,6 +301,7 @@ class Hook:
             done["kind"] = outcome.kind
         if "notify" not in request:  # Only a waiting caller may see the master's own text.
             done["detail"] = outcome.detail
+        # On every exit, even after a crash: otherwise the job would sit out its whole timeout.
         self._publish(protocol.DONE, protocol.stamped(done, data["id"]))
         self._leave_if_uninstalled()
         if isinstance(request.get("notify"), str):
@@ -310,6 +316,7 @@ class Hook:
         policy = self._request_policy(minion, request)
         if not minion.opts.get(SOURCES):
             minion.opts[SOURCES] = request.get("grain_sources")
+        # Before the grains are read, because a custom grain may import a changed _utils module.
         old_code = renew_imports(minion.opts)
         if request.get("same_grains"):
             connection.follow_undo(request.get("installed_at", math.inf))

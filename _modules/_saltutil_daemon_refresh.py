@@ -152,6 +152,7 @@ class PillarRefresh:
             self._live.go_live(self._read, **named)
 
     def _claim(self) -> None:
+        """Abort if a later refresh has stored its pillar. Salt would let this older one win."""
         if not self._queue.claim(self._run):
             raise Superseded
         record(self._minion).update({"stored": True, "suspect": False})
@@ -174,6 +175,7 @@ class PillarRefresh:
 
     def _judge_pillar(self, pillar: Pillar) -> None:
         policy = self._policy
+        # Salt stores a pillar that failed to render like any other, with the cause under _errors.
         held = self._minion.opts["pillar"]
         fault = pillar_fault(
             pillar, held, allows_old_pillar_errors=policy.judge and not policy.strict

@@ -87,6 +87,7 @@ class Handshake:
         """Return once the hook has said hello, installing it if need be."""
         if self._hooked:
             return
+        # The daemon drops all events until it is connected, so each round may have to be repeated.
         round_: int | None = 0
         # If this job was forked from a daemon with this very hook, the probe alone will do.
         if getattr(installed_hook(), "build", None) == __package__:

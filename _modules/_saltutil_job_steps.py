@@ -165,7 +165,7 @@ class WaitingCall(contextlib.ExitStack):
                 self._wanted = [*self._wanted, *plan.unlisted]
             except SaltenvsChanged:
                 log.debug("The top file now chooses %s. Planning again", self._moves.latest)
-            except Overtaken:
+            except Overtaken:  # The verdict was about files that another sync has since changed.
                 if not self._deadline.left:
                     raise self._deadline.expired("another sync on this minion") from None
 
@@ -387,6 +387,7 @@ class WaitingCall(contextlib.ExitStack):
         denied: set[str] = set()
         if self._job.continues or not fresh:
             denied.update(unmet_matches(self._opts, self._matches))
+        # With its own pillarenv or pillar=, the job's pillar is what the caller means.
         if not self._job.has_own_pillar:
             for answer in fresh:
                 denied.update(answer["unmet"])

@@ -226,7 +226,7 @@ RUNNER = Capability(
         "salt.fileserver:FSChan.__init__": "__fs_update",
         "salt.loader:pillars": ".ext_pillar",
         "salt.pillar:PillarCache.clear_pillar": "cache",
-        # It compiles a minion's pillar as a worker does, to see which helpers that imports.
+        # It compiles a minion's pillar as a worker does, to see which modules that imports.
         "salt.pillar:Pillar.__init__": "opts= grains= minion_id= saltenv=",
         "salt.utils.minions:get_minion_data": "minion= opts= grains",
         # It reads an SLS file, to see which words of a failed state are no pillar value.

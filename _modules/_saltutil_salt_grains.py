@@ -289,7 +289,7 @@ class _Watch:
 
 
 def _is_grain(function: Callable[..., object]) -> bool:
-    """Leave out a module's public helpers, which Salt calls without their arguments."""
+    """Leave out a module's other public functions, which Salt calls without their arguments."""
     for name, parameter in inspect.signature(function).parameters.items():
         variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         required = parameter.default is parameter.empty and not variadic

@@ -1,4 +1,13 @@
-"""Renew what no refresh of Salt's does: plain imports, and names that are gone."""
+"""Renew what no refresh of Salt's does: plain imports, and names that are gone.
+
+Salt's loader runs a module's file again at each refresh. But if that file says ``import kit``,
+Python hands it the ``_utils/kit.py`` that the daemon imported long ago. And because the loader runs
+the new source in the old module object, a function that was deleted from the file lives on.
+
+Importing everything anew would lose whatever such a module keeps, such as a connection. So only
+those are renewed that have changed, or that import one which has. A *unit* is one file or package
+at the top of a synced folder, such as ``utils/kit``.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +63,7 @@ _renewed: dict[str, Versions] = {}
 
 
 def renew_imports(opts: Opts) -> str | None:
-    """Bring this process up to the synced code on disk. Say so if a helper has to stay old."""
+    """Bring this process up to the synced code on disk. Say so if a module has to stay old."""
     # Salt does this as it starts, but only for a folder that exists by then.
     salt.config.insert_system_path(opts, opts["utils_dirs"])
     folder = os.path.join(opts["extension_modules"], "")
@@ -90,7 +99,7 @@ def import_from_now_on(opts: Opts, new: str) -> None:
     """Make this child process import its synced code from the folder *new*."""
     renew_imports(opts)
     live = os.path.join(opts["extension_modules"], "")
-    # A helper that is the same in both stays, as it will in the daemon.
+    # An imported module that is the same in both stays, as it will in the daemon.
     changed = _changed(_versions(live), _versions(new))
     stale = _with_importers(live, changed)
     for name, members in _imports_from(live).items():
@@ -126,10 +135,10 @@ def _write_times(folder: str) -> dict[str, float]:
 
 
 def _outdated(folder: str) -> set[str]:
-    """Name the helpers that an import would now find other files for."""
-    helpers = _helpers(folder)
+    """Name the imported modules for which an import would now find other files."""
+    modules = _imported_modules(folder)
     written = _write_times(folder)
-    files = {name: origin.file_of(members) for name, members in helpers.items()}
+    files = {name: origin.file_of(members) for name, members in modules.items()}
     unused = written.keys() - files.values()
     outdated = set()
     for name, path in files.items():
@@ -139,16 +148,16 @@ def _outdated(folder: str) -> set[str]:
         # It may have looked for a file that has come since, as in "try: import extra".
         imported = max(origin.import_began(name), written.get(path, 0) + _ONE_INSTALL)
         newer = {_unit_of(folder, each) for each in unused if written[each] > imported}
-        has_changed = not origin.is_current(name, helpers[name]) or unit in newer
-        if has_changed or imports_any(_location(helpers[name]), _names_in_utils(newer)):
+        has_changed = not origin.is_current(name, modules[name]) or unit in newer
+        if has_changed or imports_any(_location(modules[name]), _names_in_utils(newer)):
             outdated.add(unit)
     return outdated
 
 
 def _with_importers(folder: str, changed: Collection[str]) -> set[str]:
-    """Add the helpers that import a changed one. They may hold its old values."""
-    helpers = {name: _location(members) for name, members in _helpers(folder).items()}
-    units = {name: _unit_of(folder, path) for name, path in helpers.items()}
+    """Add the imported modules that import a changed one. They may hold its old values."""
+    modules = {name: _location(members) for name, members in _imported_modules(folder).items()}
+    units = {name: _unit_of(folder, path) for name, path in modules.items()}
     stale: set[str] = set()
     found = set(changed)
     while found:
@@ -157,8 +166,8 @@ def _with_importers(folder: str, changed: Collection[str]) -> set[str]:
         for name, unit in units.items():
             if unit in found and not _is_loaders(name):
                 names.add(name.partition(".")[0])
-        others = [name for name in helpers if units[name] not in stale]
-        found = {units[name] for name in others if imports_any(helpers[name], names)}
+        others = [name for name in modules if units[name] not in stale]
+        found = {units[name] for name in others if imports_any(modules[name], names)}
     return stale
 
 
@@ -208,7 +217,7 @@ def _is_in_use(folder: str, unit: str) -> bool:
 
 
 def _import_again(folder: str, stale: Collection[str]) -> dict[str, str]:
-    """Replace the *stale* helpers. One that raises keeps its old code, as in stock Salt.
+    """Replace the *stale* modules. One that raises keeps its old code, as in stock Salt.
 
     Return the name of each one's exception. They go in the order in which their imports ended, so
     what one of them imports is ready by then.
@@ -287,7 +296,7 @@ def _imports_from(folder: str) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _helpers(folder: str) -> dict[str, dict[str, Any]]:
+def _imported_modules(folder: str) -> dict[str, dict[str, Any]]:
     """Leave out of the imports those that Salt's loader runs again by itself."""
     imports = _imports_from(folder)
     return {name: members for name, members in imports.items() if "__salt_loader__" not in members}
@@ -310,7 +319,7 @@ def _unit_of(folder: str, path: str) -> str:
 
 
 def _is_loaders(name: str) -> bool:
-    """Tell a module that Salt's loader has loaded from a helper that was imported."""
+    """Tell a module that Salt's loader has loaded from one that was imported."""
     members = getattr(sys.modules.get(name), "__dict__", {})
     return name.startswith(LOADED_BASE_NAME) or "__salt_loader__" in members
 

@@ -114,7 +114,8 @@ async def run_pillar_refresh(
     from *staged_grains* if there are any, while the minion still has its own.
     """
 
-    # Salt calls this method only after a good fetch, and stores the pillar right after it.
+    # Salt calls this method only after a good fetch, and stores the pillar right after it. So this
+    # is the one place to step in, and the new pillar is still only a local variable of its caller.
     def pillar_schedule_refresh(current: object, new: object) -> object:
         before_storing(sys._getframe(1).f_locals["new_pillar"])
         vars(overlay).pop("opts", None)

@@ -90,7 +90,7 @@ def try_loading(
 ) -> dict[str, Trial]:
     """Load each of *modules*, and return the trials by their keys. Only a child may do this.
 
-    If a grain has read the pillar, say that the *pillar_was_read*: a helper may have kept a value.
+    If a grain has read the pillar, say that the *pillar_was_read*: an import may hold a value.
     """
     if not modules:
         return {}
@@ -124,7 +124,7 @@ class _Bench:
             return Trial("it is disabled, or Salt is not set to load such a file")
         self._kinds_read()  # Up to here, only Salt has read them.
         if module.folder == "utils":
-            return self._load_helper(loader, module.name)
+            return self._load_from_utils(loader, module.name)
         return self._load(loader, module.name)
 
     def _loader(self, folder: str) -> Any:
@@ -164,7 +164,7 @@ class _Bench:
                 arguments[name] = None
         return arguments
 
-    def _load_helper(self, loader: LazyLoader, name: str) -> Trial:
+    def _load_from_utils(self, loader: LazyLoader, name: str) -> Trial:
         """Try a file of ``_utils``. It works if either ``import`` or ``__utils__`` takes it.
 
         The import comes first, because Python runs no file twice for that.
@@ -226,12 +226,12 @@ def _is_from(error: Any, path: str) -> bool:
 
 
 def _imported(name: str, path: str) -> dict[str, object] | None:
-    """Import a helper, and return its globals. None if that fails, or reaches another file."""
+    """Import a module, and return its globals. None if that fails, or reaches another file."""
     if os.path.isdir(path):
         path = os.path.join(path, "__init__.py")
     try:
         spec = importlib.util.find_spec(name)
-        # By content, because a helper that the push leaves alone stays imported from the live code.
+        # By content, because one that the push leaves alone stays imported from the live code.
         if spec and spec.has_location and filecmp.cmp(str(spec.origin), path):
             return vars(importlib.import_module(name))
     except (Exception, SystemExit) as exc:

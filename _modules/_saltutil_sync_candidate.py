@@ -56,7 +56,7 @@ class Modules(dict[str, Module]):
         self._folder = folder
         # By their synced names, the files that no loader runs, but that other code can import.
         self._parts: dict[str, str] = {}
-        # For each synced name, the module whose loading decides. A helper has its package's.
+        # For each synced name, the module whose loading decides. A part has its package's.
         self._deciders: dict[str, str] = {}
         for path in live_files(folder):
             self._add(path)
@@ -190,6 +190,8 @@ class Candidate:
         without_pillar = question._replace(views=(), matches=(), environments=None)
         first = self._examine(without_pillar, modules)._replace(data=None, has_new_data=True)
         first = first._replace(faults=[] if first.reading.may_need_new_pillar else first.faults)
+        # A module that has read no data will do the same by any pillar. But if it has failed in
+        # its __virtual__, that may come of another module which needs the new pillar to load.
         settled = {name: trial for name, trial in first.trials.items() if not trial.reads}
         certain = {name: trial for name, trial in settled.items() if trial.is_final}
         if self._weighed(first._replace(trials=certain), question).faults:
@@ -248,6 +250,7 @@ class Candidate:
         failing = {name: trial for name, trial in trials.items() if trial.reason}
         before = self._trials_before(failing, verdict)
         pushed = self._modules.deciding(self.baseline.pushed)
+        # The fault about lost grains names these already.
         named = {f"grains.{each.module}" for each in verdict.reading.blamed if verdict.faults}
         faults = self._modules.syntax_faults(self.baseline.pushed)
         newly_not_loaded = []

@@ -150,6 +150,7 @@ class Sync:
             for path, backup in self._backups.items()
             if self.workspace.live_digest(path, "sha256") != file_hash(backup, "sha256")
         }
+        # A new module's bytecode has to go with it, or Salt's loader would go on loading that.
         identity = self.workspace.identity
         added = set(map(identity, self.writes)) - set(map(identity, self._backups))
         present = [f"{form}/{n}" for form in self.forms for n in listing(self._live(form))]

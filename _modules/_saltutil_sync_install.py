@@ -307,7 +307,7 @@ def remove_empty_folders(folder: str) -> None:
 
 
 def _linked_folders(folder: str) -> Iterator[str]:
-    """Yield the links to folders, such as a package that was put among the helpers by hand."""
+    """Yield the links to folders, such as a package that was put into utils by hand."""
     for form in forms_in(folder):
         for parent, names, _ in os.walk(os.path.join(folder, form)):
             paths = [os.path.join(parent, name) for name in names]

@@ -86,7 +86,7 @@ def _engines(opts: Opts) -> set[object]:
 
 
 def _with_importers(folder: str, in_use: Collection[str], changed: Collection[str]) -> set[str]:
-    """Add to the *changed* files all that import one of them, if only through other helpers."""
+    """Add to the *changed* files all that import one of them, if only through other modules."""
     paths = [
         each for each in live_files(folder) if each.startswith("utils/") or _unit(each) in in_use
     ]

@@ -107,7 +107,7 @@ def _imported(
         elif _is_installed(opts, parts[0]):
             continue
         else:
-            # While a module loads, its own folder is on the path, and so is that of the helpers.
+            # While a module loads, its own folder is on the path, and so is _utils.
             both = [folders[0], "utils"]
             places = [each for each in both if _is_listed(listed, f"{each}/{parts[0]}")] or both
         for stem in places:

@@ -550,6 +550,7 @@ def _call(opts: Opts, name: str, asked: _Asked, stock_kwargs: Namespace) -> obje
     settings = _settings(opts, name, asked, stock_kwargs)
     if not (settings.wait or settings.notify or name.startswith("sync_")):
         return _call_stock(name, _without_async(stock_kwargs), {"__opts__": opts})
+    # A sync that does not wait is ours too, because it must not delete saltutil-wait.
     try:
         return _call_ours(opts, name, settings, _without_async(stock_kwargs))
     except CommandExecutionError as exc:
@@ -631,7 +632,7 @@ _HELPERS = """
     sync_examine sync_install sync_master sync_pillar_use sync_refusal sync_restart sync_rules
     sync_source sync_stock sync_verdict sync_wanted
 """
-_HELPERS_DIGEST = "70fcf67d621259a068b8cba1bc4c9df423234b81da6c82d1389c9af07e3ce7e8"
+_HELPERS_DIGEST = "f6f649db7b23d284a0ffc20290b04f63085309ca0d7aa5d9098e32ecde288c18"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_core_own.py.
 # The state engine's reloads, a highstate's sync, and the one for sync_mods.
 _HOUSEKEEPING = (
@@ -698,7 +699,11 @@ def _own_opts() -> Opts:
 
 
 def _rebound(members: Mapping[str, Any], namespace: Namespace) -> Namespace:
-    """Copy stock's functions and classes among *members*, with *namespace* for their globals."""
+    """Copy stock's functions and classes among *members*, with *namespace* for their globals.
+
+    A plain import would not do. Salt's loader passes over any function that belongs to another
+    module, and it gives ``__salt__`` and the other dunders only to the module that it has loaded.
+    """
     copies: Namespace = {}
     for name, member in members.items():
         stock = member.__func__ if isinstance(member, (staticmethod, classmethod)) else member
@@ -748,7 +753,11 @@ def _callers() -> Iterator[Tuple[str, types.FrameType]]:
 
 
 def _daemon_loop() -> Any:
-    """Return the daemon's MinionManager if this code runs on its event loop, else None."""
+    """Return the daemon's MinionManager if this code runs on its event loop, else None.
+
+    Salt has no flag for that. It matters twice: a call that blocked there would wait for the very
+    loop that it holds up, and there alone can the hook be installed.
+    """
     for module, frame in _callers():
         if module == "salt.minion" and frame.f_code.co_name == "tune_in":
             owner = frame.f_locals.get("self")
@@ -924,6 +933,7 @@ def _helper(name: str) -> types.ModuleType:
         if build not in sys.modules:
             package = types.ModuleType(build)
             package.__path__ = [folder]
+            # Python remembers what the folder held, and would not find a helper that is new.
             sys.path_importer_cache.pop(folder, None)
             sys.modules.setdefault(build, package)
         return _import_past_damage(f"{build}._saltutil_{name}", folder)

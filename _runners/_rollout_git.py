@@ -372,5 +372,5 @@ def _failures(provider: Provider, action: str, lock_type: str, seconds: int) -> 
 
 
 def _without_passwords(text: str) -> str:
-    """Drop the user too: it is often a token. Salt's own helper knows only http and https."""
+    """Drop the user too: it is often a token. Salt's function knows only http and https."""
     return re.sub(r"://(?!/)\S*@", "://", text)

@@ -21,7 +21,7 @@ class MinionOutcome(NamedTuple):
     report: Mapping[str, object] | None = None
     suspects_push: bool = False  # Whether what was pushed may be the cause.
     jid: str | None = None  # The job whose return has more on the cause.
-    is_down: bool = False  # Whether it has missed the ping.
+    is_down: bool = False  # Whether it has missed the first ping.
 
     def explained(self) -> str:
         return f"{self.cause}; see job {self.jid}" if self.jid else self.cause

@@ -94,6 +94,6 @@ def _imported_names(source: bytes) -> list[str]:
 
 
 def _is_importable(path: str, imported: set[str]) -> bool:
-    """Tell a helper or a part of a package from a module that only Salt's loader runs."""
+    """Tell a file of _utils or a part of a package from a module that only Salt's loader runs."""
     form, first, *rest = path.split("/")
     return form == "utils" or bool(rest) or first.partition(".")[0] in imported

@@ -1,8 +1,10 @@
 """``saltutil.keep_last_good: True`` guards a minion against a bad push, whoever syncs."""
 
 import pytest
+import yaml
 
 from tests.lab import until
+from tests.lab.manual import example
 from tests.lab.states import only
 
 APP = "def v(): return {!r}"
@@ -16,7 +18,7 @@ def guarded(master, own):
     master.write("site.sls", "{{ salt['app.v']() }} in {{ grains.rack }}: test.nop")
     master.write("_modules/app.py", APP.format("old"))
     master.deploy("_grains/rack.py", GRAIN.format("'r1'"))
-    minion = own.minion(master, **{"saltutil.keep_last_good": True})
+    minion = own.minion(master, **yaml.safe_load(example("keep-last-good")))
     minion.kill()
     return minion.start()
 
