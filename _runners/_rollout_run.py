@@ -193,7 +193,7 @@ class _Rollout:
         )
 
     def _progress(self, minion: str, outcome: MinionOutcome, window: Window) -> None:
-        """Fire a progress event. Salt's own function would print it too, and spoil ``--out=json``."""
+        """Fire a progress event. Salt's function would print it too, and spoil ``--out=json``."""
         plan = self._fleet.plans.get(minion)
         then = plan.then if plan else []
         message = f"[{len(window.outcomes)}/{window.total}] {line(minion, outcome, then)}"
