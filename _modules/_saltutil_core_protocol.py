@@ -2,7 +2,8 @@
 
 1. The job subscribes, and makes sure of the hook. On a daemon without it, the ``INSTALL_*`` events
    are ordinary Salt events that make it load ``saltutil.py``, which installs the hook. The hook
-   swallows them, so sending them again does no harm.
+   swallows them, so sending them again does no harm. Only ``INSTALL_LOAD`` from another build
+   means something to it: that it is to make way.
 2. The job sends ``PROBE``. The hook answers with ``HELLO``, which lists the master connections.
    A daemon without the hook answers with ``STOCK_ANSWER``.
 3. The job sends a ``REQUEST``. The hook sends one ``DONE`` per master connection, on every
@@ -78,12 +79,15 @@ class Request(TypedDict, total=False):
     force_refresh: bool  # The grains are what the caller wants, so the grains cache will not do.
     new_code: bool
     keep: bool  # A broken pillar or broken grains must not replace good ones.
-    lenient: bool  # A pillar that has the very errors of the held one is no failure.
+    # The call waits only by the option, so the very errors of the held pillar are no failure.
+    lenient: bool
     guards: list[str]  # Compound matches that new grains and pillar must meet to go live.
     grain_sources: GrainSources  # Of the live grains, in case the hook has not seen those read.
-    at_once: bool  # The code and the grains are to go live whatever becomes of the pillar.
+    # The call is a side effect of one such as grains.setval. So the refresh is not staged: the code
+    # and the grains go live whatever becomes of the pillar.
+    at_once: bool
     resend_grains: bool  # Nothing is to change. The master is to get the live grains again.
-    same_grains: bool  # The job has put the old files back, and the daemon is to follow.
+    same_grains: bool  # An undo: the job has put the old files back, and the daemon is to follow.
     installed_at: float  # With same_grains: the monotonic time at which the new ones came.
     expect: list[str]  # Compound matches, to be judged after the refresh.
     details: bool  # The answer is to name the keys that changed.
@@ -131,7 +135,12 @@ class _Hello(TypedDict):
 
 class Hello(_Hello, total=False):
     build: str | None
-    is_current: bool  # No job has asked this hook to make way for a newer build, in vain.
+    is_current: bool  # False if a newer build is waiting, because this hook is busy.
+
+
+def is_awaited(request: Request) -> bool:
+    """Tell whether a job waits for the answer. One that only wants the master told does not."""
+    return "notify" not in request
 
 
 def stamped(data: EventData, message_id: str) -> EventData:

@@ -19,7 +19,7 @@ from ._saltutil_core_protocol import Outcome
 from ._saltutil_daemon_live import KeptOut, LiveData, outcome_of, timestamp
 from ._saltutil_daemon_queue import Policy, Queue, Run, Waiter
 from ._saltutil_daemon_refresh import PillarRefresh, Superseded
-from ._saltutil_salt_minion import record
+from ._saltutil_salt_minion import state_of
 from ._saltutil_salt_release import gen
 from ._saltutil_salt_resources import Resources
 
@@ -27,7 +27,8 @@ log = logging.getLogger(__name__)
 
 # The master may also have cached a pillar that it compiled from the other grains.
 _REPAIR = Policy(stores=False, clean_cache=True)
-# A job's trial has not changed what "salt -I" goes by on 3008.7, and so neither may this.
+# On 3008.7 a job's trial compile does not update the pillar that "salt -I" goes by, so the compile
+# that follows it up must not either.
 RESEND_GRAINS = _REPAIR._replace(retargets=False)
 
 
@@ -78,7 +79,7 @@ class Connection:
         else:
             # Somebody else's refresh has read the grains with the new files, or is doing so. A
             # pillar may have been compiled from those grains too.
-            policy = Policy(force_refresh=True, clean_cache=True, judge=True, keep=True)
+            policy = Policy(force_refresh=True, clean_cache=True, reports_faults=True, keep=True)
             self.live.reload_modules(policy)
             self.refresh_pillar(policy)
         self.minion.matchers_refresh()
@@ -139,7 +140,7 @@ class Connection:
         self._ended(refresh.was_refused)
 
     def _note(self, outcome: Outcome) -> None:
-        known = record(self.minion)
+        known = state_of(self.minion)
         known["last_refresh"] = {
             "time": timestamp(),
             "outcome": outcome.outcome,

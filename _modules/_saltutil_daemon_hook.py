@@ -2,12 +2,13 @@
 
 Salt's own completion event is of no use to a waiting job. It does not say which request it answers,
 and it reports success even if the pillar never arrived. So the hook wraps four methods of
-``Minion``, and answers each request itself::
+``Minion``: ``handle_event``, ``module_refresh``, ``pillar_refresh`` and
+``pillar_schedule_refresh``. It answers each request itself::
 
     job                     hook                                 Salt's own methods
      |-- PROBE ----------->  _act
      |<-- HELLO -----------   |
-     |-- REQUEST --------->  _serve, for each master connection
+     |-- REQUEST --------->  _serve, for each master (daemon_connection)
      |                        | wait for a turn  (daemon_queue)
      |                        |----------------------------------> pillar_refresh
      |                        | judge the pillar (daemon_refresh)   ... and store it
@@ -47,7 +48,7 @@ from ._saltutil_daemon_refresh import Superseded
 from ._saltutil_salt_grains import SOURCES
 from ._saltutil_salt_imports import renew_imports, restart_needed
 from ._saltutil_salt_matchers import unmet_matches
-from ._saltutil_salt_minion import record
+from ._saltutil_salt_minion import state_of
 from ._saltutil_salt_release import gen
 
 log = logging.getLogger(__name__)
@@ -135,7 +136,7 @@ class Hook:
     def _handle_event(self, minion: Minion, package: object, *args: object, **kw: object) -> object:
         if isinstance(package, bytes):
             if package.startswith(_OUR_TAGS):
-                # It is started here, because earlier point releases never await the result.
+                # It is started here, because some point releases of Salt never await the result.
                 return gen.convert_yielded(self._handle(minion, package))
             if package.startswith(protocol.MODULES.encode()):
                 self._leave_if_uninstalled()
@@ -155,8 +156,9 @@ class Hook:
         return self._connection(minion).refresh_pillar(policy, unknown)
 
     def _pillar_schedule_refresh(self, minion: Minion, *args: object, **kwargs: object) -> object:
-        # Only a refresh that began before the hook came gets here; the queue's go around.
-        if record(minion).get("stored"):
+        # Refreshes from the queue bypass this wrapper. So this one began before the hook came, and
+        # must not replace a newer pillar.
+        if state_of(minion).get("stored"):
             minion.io_loop.call_later(0, self._connection(minion).repair_master)
             raise Superseded
         return self._stock["pillar_schedule_refresh"](minion, *args, **kwargs)
@@ -167,20 +169,20 @@ class Hook:
         return Policy(
             force_refresh=bool(arguments.get("force_refresh")),
             clean_cache=bool(arguments.get("clean_cache")),
-            judge=keep,
+            reports_faults=keep,
             strict=keep,
             keep=keep,
         )
 
     def _request_policy(self, minion: Minion, request: Request) -> Policy:
-        waits = "notify" not in request
+        waits = protocol.is_awaited(request)
         # A waiting job says what it wants. For any other, the daemon's own option decides.
         option = request.get("keep", self._keep_option(minion.opts))
         keep = waits if option is None else bool(option)
         return Policy(
             force_refresh=bool(request.get("force_refresh")),
             clean_cache=bool(request.get("clean_cache")),
-            judge=True,
+            reports_faults=True,
             strict=not request.get("lenient"),
             keep=keep,
             staged=keep and waits and not request.get("at_once"),
@@ -192,7 +194,7 @@ class Hook:
         if self._wrappers and not self.busy() and not os.path.exists(self._path):
             self.remove()
             for minion in self._connections:
-                cast(dict[str, object], record(minion)).clear()
+                cast(dict[str, object], state_of(minion)).clear()
             log.info("Removed the saltutil-wait hook: %s is gone", self._path)
 
     def _connection(self, minion: Minion) -> Connection:
@@ -229,7 +231,7 @@ class Hook:
         elif tag == protocol.PROBE:
             self._publish(protocol.HELLO, protocol.stamped(self._hello(minions, data), data["id"]))
         elif tag == protocol.SUSPECT and data.get("protocol") == protocol.VERSION:
-            record(minions[data["slot"]])["suspect"] = True
+            state_of(minions[data["slot"]])["suspect"] = True
         elif tag == protocol.WITHDRAW and (call := self._calls.get(data["id"])):
             call.has_left = True
         elif tag == protocol.REQUEST:
@@ -254,10 +256,10 @@ class Hook:
             master = MasterStatus(
                 name=str(minion.opts["master"]),
                 uri=minion.opts.get("master_uri"),
-                suspect=record(minion).get("suspect", False),
-                last_refresh=record(minion).get("last_refresh"),
+                suspect=state_of(minion).get("suspect", False),
+                last_refresh=state_of(minion).get("last_refresh"),
                 waiting=self._connection(minion).queue.waiting,
-                kept=record(minion).get("kept", {}),
+                kept=state_of(minion).get("kept", {}),
             )
             if probe.get("snapshot"):
                 key = private.digest_key(minion.opts, probe["id"])
@@ -299,7 +301,7 @@ class Hook:
             done["unchanged"] = outcome.unchanged
             done["unmet"] = list(outcome.unmet)
             done["kind"] = outcome.kind
-        if "notify" not in request:  # Only a waiting caller may see the master's own text.
+        if protocol.is_awaited(request):  # Only a waiting caller may see the master's own text.
             done["detail"] = outcome.detail
         # On every exit, even after a crash: otherwise the job would sit out its whole timeout.
         self._publish(protocol.DONE, protocol.stamped(done, data["id"]))
@@ -318,10 +320,12 @@ class Hook:
             minion.opts[SOURCES] = request.get("grain_sources")
         # Before the grains are read, because a custom grain may import a changed _utils module.
         old_code = renew_imports(minion.opts)
-        if request.get("same_grains"):
+        if request.get("same_grains"):  # The job has undone its install.
             connection.follow_undo(request.get("installed_at", math.inf))
             return Outcome(protocol.FRESH)
-        wants_code = (request.get("new_code") or policy.force_refresh) and "notify" not in request
+        wants_code = (request.get("new_code") or policy.force_refresh) and protocol.is_awaited(
+            request
+        )
         if wants_code and (cause := old_code or restart_needed(minion.opts)):
             return Outcome(protocol.FAILED, cause)
         before = snapshot(minion.opts) if request.get("details") else None

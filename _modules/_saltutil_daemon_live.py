@@ -25,7 +25,7 @@ from ._saltutil_daemon_queue import Policy
 from ._saltutil_salt_grain_files import READ_AT
 from ._saltutil_salt_grains import SOURCES, read_grains, read_unjudged
 from ._saltutil_salt_matchers import unmet_matches
-from ._saltutil_salt_minion import record
+from ._saltutil_salt_minion import state_of
 from ._saltutil_salt_overlay import copy_opts
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ class LiveData:
 
     def grains_loop(self, policy: Policy) -> GrainsPillarLoop | None:
         """Read the grains, unless nobody judges them."""
-        if not policy.judge:
+        if not policy.reports_faults:
             return None
         minion = self.minion
 
@@ -115,13 +115,13 @@ class LiveData:
         if not outdated and not read.reading.fault:
             minion.opts[READ_AT] = read.reading.time
             minion.opts[SOURCES] = read.reading.sources or minion.opts.get(SOURCES)
-            record(minion).get("kept", {}).pop("grains", None)
+            state_of(minion).get("kept", {}).pop("grains", None)
         private.reload_with(minion, self.stock["module_refresh"], grains, **arguments)
         self.reloaded_at = time.monotonic()
 
     def keep(self, what: str, fault: Fault) -> None:
         log.warning("Keeping the last good %s: %s", what, fault.text)
-        kept = record(self.minion).setdefault("kept", {})
+        kept = state_of(self.minion).setdefault("kept", {})
         kept.setdefault(what, {"since": timestamp()})["cause"] = fault.text
 
 

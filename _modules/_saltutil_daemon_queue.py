@@ -33,7 +33,7 @@ class Policy(NamedTuple):
     clean_cache: bool = False
     stores: bool = True  # Without it, the compile only shows the master the minion's grains.
     retargets: bool = True  # On 3008.7, "salt -I" is to go by this compile's pillar.
-    judge: bool = False  # Somebody is to be told of broken grains and resources.
+    reports_faults: bool = False  # Somebody is to be told of broken grains and resources.
     strict: bool = False  # A pillar with errors fails it even if the held one has the same.
     keep: bool = False  # Broken grains or a broken pillar do not replace good ones.
     staged: bool = False  # Nothing goes live before all of it is known to be good.

@@ -26,7 +26,7 @@ from ._saltutil_core_reading import GrainsPillarLoop
 from ._saltutil_daemon_live import KeptOut, LiveData, NewGrains, outcome_of
 from ._saltutil_daemon_queue import Queue, Run
 from ._saltutil_salt_master import has_master
-from ._saltutil_salt_minion import record
+from ._saltutil_salt_minion import state_of
 from ._saltutil_salt_resources import Resources, has_resources
 
 log = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ class PillarRefresh:
         self._begin()
         resources = Resources(self._minion)
         replaced: private.Methods = {"module_refresh": self._module_refresh}
-        if self._policy.judge and not contract.RESOURCES.broken:
+        if self._policy.reports_faults and not contract.RESOURCES.broken:
             replaced.update(resources.methods())
         connected = self._minion.connected
         if self._is_staged:
@@ -155,7 +155,7 @@ class PillarRefresh:
         """Abort if a later refresh has stored its pillar. Salt would let this older one win."""
         if not self._queue.claim(self._run):
             raise Superseded
-        record(self._minion).update({"stored": True, "suspect": False})
+        state_of(self._minion).update({"stored": True, "suspect": False})
 
     def _before_storing(self, pillar: Pillar) -> None:
         self._claim()
@@ -167,7 +167,7 @@ class PillarRefresh:
         self._judge_grains()
         self._judge_resources(pillar)
         self._live.check_guards(self._policy, self._read.grains, pillar)
-        record(self._minion).get("kept", {}).pop("pillar", None)
+        state_of(self._minion).get("kept", {}).pop("pillar", None)
         is_newer = differs("grains", compiled_from, self._read.grains)
         if self._is_staged or is_newer:
             self._live.go_live(self._read, force_refresh=self._policy.force_refresh)
@@ -178,7 +178,7 @@ class PillarRefresh:
         # Salt stores a pillar that failed to render like any other, with the cause under _errors.
         held = self._minion.opts["pillar"]
         fault = pillar_fault(
-            pillar, held, allows_old_pillar_errors=policy.judge and not policy.strict
+            pillar, held, allows_old_pillar_errors=policy.reports_faults and not policy.strict
         )
         if not fault:
             return
@@ -202,7 +202,7 @@ class PillarRefresh:
 
     def _judge_resources(self, pillar: Pillar) -> None:
         """Where Salt's own code has to refresh them, nobody can vouch for how that goes."""
-        if not (self._policy.judge and contract.RESOURCES.broken):
+        if not (self._policy.reports_faults and contract.RESOURCES.broken):
             return
         if has_resources(self._minion.opts, pillar):
             self._fail(contract.unsupported_salt(*contract.RESOURCES.broken).faults[0])
@@ -222,7 +222,7 @@ class PillarRefresh:
             private.share_pillar(self._minion, self._stored)
         if self._faults:
             return outcome_of(self._faults[0])
-        if self._policy.judge and resources.in_use:
+        if self._policy.reports_faults and resources.in_use:
             return resources.outcome()
         return Outcome(protocol.FRESH)
 

@@ -1,4 +1,4 @@
-"""Where every ``refresh_*`` and ``sync_*`` call begins and ends.
+"""Where ``saltutil.py`` hands over every sync, and every refresh that waits or notifies.
 
 A waiting call goes on in ``job_steps``, and any other in ``job_plain``. Whatever fails in either is
 put into words for the caller here.
@@ -17,8 +17,8 @@ from . import _saltutil_salt_contract as contract
 from ._saltutil_core_deadline import Deadline
 from ._saltutil_core_faults import Failure, Fault, keep_render_errors_out_of_logs
 from ._saltutil_job_plain import notify_master, run_plain
+from ._saltutil_job_refresh import Job
 from ._saltutil_job_steps import WaitingCall
-from ._saltutil_job_update import Job
 from ._saltutil_salt_master import source_name
 from ._saltutil_salt_resources import has_resources
 
@@ -65,7 +65,7 @@ def _wait(invocation: Invocation, job: Job) -> object:
         try:
             return call.run()
         except CommandExecutionError as exc:
-            if not settings.on_the_side:
+            if not settings.is_side_effect:
                 raise
             # Such as grains.setval, which has done its own work by now, and would pass on stock
             # Salt. The pillar may be broken only until the next state has set another grain.

@@ -19,7 +19,7 @@ from ._saltutil_core_deadline import Deadline, Timeout
 from ._saltutil_core_faults import Failure, Fault
 from ._saltutil_core_files import file_hash
 from ._saltutil_job_plan import CallPlan
-from ._saltutil_job_update import Job
+from ._saltutil_job_refresh import Job
 from ._saltutil_sync_candidate import Candidate
 from ._saltutil_sync_engine import Sync
 from ._saltutil_sync_refusal import earlier_cause, note_refusal

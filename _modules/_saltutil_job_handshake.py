@@ -172,7 +172,7 @@ class Handshake:
         # run, the entry starts nothing. Unlike "add", "reload" does not publish the schedule.
         entry = {
             "name": self._entry,
-            "knock": round_,
+            "knock": round_,  # Salt echoes it, which tells this round's answer from an older one.
             "function": "saltutil.refresh_pillar",
             "enabled": False,
             "dry_run": True,

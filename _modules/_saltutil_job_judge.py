@@ -14,7 +14,7 @@ from ._saltutil_core_data import Compiled, View
 from ._saltutil_core_faults import Fault
 from ._saltutil_core_protocol import Request
 from ._saltutil_job_plan import CallPlan
-from ._saltutil_job_update import Job, compiles, reads_grains
+from ._saltutil_job_refresh import Job, compiles, reads_grains
 from ._saltutil_sync_candidate import Candidate
 from ._saltutil_sync_verdict import Question, Verdict
 
@@ -66,13 +66,13 @@ class Attempt(NamedTuple):
     request: Request
     candidate: Candidate
     is_repeat: bool
-    is_alone: bool  # There is neither a daemon nor a rest of the job to be refreshed.
+    has_nobody_to_refresh: bool  # There is neither a daemon nor a rest of the job to be refreshed.
     grains_unreadable: bool  # The new code's grains need a proxy's connection, which a trial lacks.
 
 
-def judge(call: Invocation, job: Job, attempt: Attempt, moves: SaltenvChanges) -> Verdict:
+def judge(call: Invocation, job: Job, attempt: Attempt, changes: SaltenvChanges) -> Verdict:
     """Judge the candidate if there is anything to find out. Raise if the plan is outdated."""
-    question = _question_for(call, job, attempt, moves)
+    question = _question_for(call, job, attempt, changes)
     if question is None:
         return Verdict()
     if attempt.grains_unreadable:
@@ -84,14 +84,14 @@ def judge(call: Invocation, job: Job, attempt: Attempt, moves: SaltenvChanges) -
     if verdict.faults and not verdict.data and not attempt.candidate.tree.is_live:
         verdict = _top_by_live_code(job, question, verdict)
     attempt.plan.sync.workspace.check()
-    return moves.follow(attempt.plan, verdict)
+    return changes.follow(attempt.plan, verdict)
 
 
 def _question_for(
-    call: Invocation, job: Job, attempt: Attempt, moves: SaltenvChanges
+    call: Invocation, job: Job, attempt: Attempt, changes: SaltenvChanges
 ) -> Question | None:
     """Say what the job has to find out before anything changes. None leaves it to the daemon."""
-    plan, request, candidate, is_repeat, is_alone, grains_unreadable = attempt
+    plan, request, candidate, is_repeat, has_nobody_to_refresh, grains_unreadable = attempt
     settings = call.settings
     if plan.faults and not plan.suspects_top_file:
         return None
@@ -103,7 +103,7 @@ def _question_for(
     matches = expect.matches(settings.expect)
     if not settings.dry_run:
         matches = expect.about_data(matches) if reads_grains(request) else []
-    top_may_be_stale = plan.suspects_top_file or moves.latest is not None
+    top_may_be_stale = plan.suspects_top_file or changes.latest is not None
     must_compile = bool(
         settings.dry_run or plan.sync.changed_modules or matches or top_may_be_stale
     )
@@ -114,9 +114,9 @@ def _question_for(
         # These two have the data anyway, so the top file can be read by it.
         must_compile |= call.syncs and (is_repeat or job.continues)
         # Without a daemon, salt-call has only the pillar that it compiled as it started.
-        must_compile |= is_alone and (is_repeat or "_errors" in call.pillar)
+        must_compile |= has_nobody_to_refresh and (is_repeat or "_errors" in call.pillar)
     # Without a daemon, nobody else would see whether the grains that were asked for are whole.
-    must_read = (is_alone and request["force_refresh"]) or "grains" in top_depends_on
+    must_read = (has_nobody_to_refresh and request["force_refresh"]) or "grains" in top_depends_on
     has_modules = names or candidate.baseline.pushed or candidate.untried(plan.sync.forms)
     if not (must_compile or must_read or has_modules):
         return None
@@ -126,11 +126,11 @@ def _question_for(
         clean_cache=request["clean_cache"],
         allows_old_pillar_errors=settings.waits_by_option,
         must_compile=must_compile,
-        compiled=moves.data,
+        compiled=changes.data,
         environments=plan.top.environments if plan.top else None,
         top_may_be_stale=top_may_be_stale,
         # Without a daemon, it is the job that checks expect at the end.
-        returns_pillar=settings.dry_run or job.continues or is_alone,
+        returns_pillar=settings.dry_run or job.continues or has_nobody_to_refresh,
         compiles_for_new_grains="grains" in top_depends_on,
     )
 

@@ -16,7 +16,7 @@ from ._saltutil_core_faults import Failure
 from ._saltutil_core_protocol import Request
 from ._saltutil_job_guard import reason_to_refuse
 from ._saltutil_job_plan import CallPlan, joined
-from ._saltutil_job_update import Job
+from ._saltutil_job_refresh import Job
 from ._saltutil_job_wait import find_daemon
 from ._saltutil_salt_bus import fire
 from ._saltutil_sync_install import Overtaken

@@ -11,7 +11,7 @@ from ._saltutil_core_changes import changed_keys, dropped_keys, snapshot
 from ._saltutil_core_data import Changes, Snapshot
 from ._saltutil_core_protocol import Done
 from ._saltutil_job_plan import CallPlan, joined
-from ._saltutil_job_update import Job, Refreshed
+from ._saltutil_job_refresh import Job, Refreshed
 from ._saltutil_salt_grains import volatile_grains
 from ._saltutil_salt_tree import Tree
 from ._saltutil_sync_verdict import Verdict

@@ -31,8 +31,8 @@ from ._saltutil_core_protocol import Request
 from ._saltutil_job_judge import Attempt, SaltenvChanges, SaltenvsChanged, judge
 from ._saltutil_job_masters import Refused
 from ._saltutil_job_plan import CallPlan
+from ._saltutil_job_refresh import Job, compiles, reads_grains
 from ._saltutil_job_report import CallReport
-from ._saltutil_job_update import Job, compiles, reads_grains
 from ._saltutil_job_wait import Daemon, find_daemon
 from ._saltutil_salt_grains import SOURCES
 from ._saltutil_salt_master import source_name
@@ -66,12 +66,12 @@ class WaitingCall(contextlib.ExitStack):
         self._opts = invocation.opts
         self._job = job
         self._deadline = job.deadline
-        self._keeps = self._settings.keep is not False
+        self._keeps_last_good = self._settings.keep is not False
         self._matches = expect.matches(self._settings.expect)
-        self._moves = SaltenvChanges()
-        self._wanted: list[str] = []
+        self._saltenv_changes = SaltenvChanges()
+        self._unlisted_files: list[str] = []
         self._report = CallReport(self._settings, job)
-        self._found: Daemon | None = None
+        self._found: Daemon | None = None  # None until a step has needed the daemon.
         self._is_refreshing = False  # The latest attempt has got past its conditions.
 
     def run(self) -> object:
@@ -151,29 +151,35 @@ class WaitingCall(contextlib.ExitStack):
         return unmet
 
     def _steps_until_a_plan_holds(self, repeat: bool) -> list[str]:
-        self._moves.begin_again()
+        self._saltenv_changes.begin_again()
         while True:
             caller = self._job.caller
             plan = CallPlan(
-                self._invocation, caller, self._deadline, self._moves.latest, self._wanted
+                self._invocation,
+                caller,
+                self._deadline,
+                self._saltenv_changes.latest,
+                self._unlisted_files,
             )
             try:
                 with contextlib.closing(plan):
                     return self._steps(self._plan(plan, repeat))
             except _Unlisted:
                 log.debug("The master also serves %s. Planning again", plan.unlisted)
-                self._wanted = [*self._wanted, *plan.unlisted]
+                self._unlisted_files = [*self._unlisted_files, *plan.unlisted]
             except SaltenvsChanged:
-                log.debug("The top file now chooses %s. Planning again", self._moves.latest)
+                log.debug(
+                    "The top file now chooses %s. Planning again", self._saltenv_changes.latest
+                )
             except Overtaken:  # The verdict was about files that another sync has since changed.
                 if not self._deadline.left:
                     raise self._deadline.expired("another sync on this minion") from None
 
     def _steps(self, attempt: Attempt) -> list[str]:
         plan = attempt.plan
-        verdict = judge(self._invocation, self._job, attempt, self._moves)
+        verdict = judge(self._invocation, self._job, attempt, self._saltenv_changes)
         faults = [*plan.faults, *verdict.faults]
-        if faults and (self._keeps or self._settings.dry_run):
+        if faults and (self._keeps_last_good or self._settings.dry_run):
             raise self._refusal(plan, faults)
         self._report.needs_restart = self._needing_restart(attempt)
         never_live = [name for name in self._report.needs_restart if name in self._settings.expect]
@@ -184,7 +190,9 @@ class WaitingCall(contextlib.ExitStack):
             self._report.add_prediction(plan, verdict, tree, *self._held_by_daemon())
             return []
         # What Salt's own sync has copied is in place, and has to go live.
-        can_hold_back = self._keeps and not plan.has_copied and not attempt.grains_unreadable
+        can_hold_back = (
+            self._keeps_last_good and not plan.has_copied and not attempt.grains_unreadable
+        )
         if verdict.unmet and can_hold_back:
             return list(verdict.unmet)
         if can_hold_back and not self._job.has_own_pillar:
@@ -231,9 +239,9 @@ class WaitingCall(contextlib.ExitStack):
         # Only refresh_pillar goes past that cache by default, so only there is False a choice.
         chooses = self._invocation.name in ("refresh_pillar", "pillar_refresh")
         request["clean_cache"] |= repeat or not chooses
-        request["keep"] = self._keeps
+        request["keep"] = self._keeps_last_good
         request["lenient"] = self._settings.waits_by_option
-        request["at_once"] = self._settings.on_the_side
+        request["at_once"] = self._settings.is_side_effect
         request["expect"] = self._matches
         request["details"] = self._settings.details
         if self._job.caller.is_parallel and self._settings.is_explicit and reads_grains(request):
@@ -246,9 +254,9 @@ class WaitingCall(contextlib.ExitStack):
             contract.require(contract.RESOURCES)
         tree = self._job.tree(plan.sync.build_tree())
         candidate = Candidate(tree, plan.baseline(tree.folder) if self._invocation.syncs else None)
-        is_alone = reads_grains(request) and not self._job.continues and daemon is None
+        has_nobody_to_refresh = reads_grains(request) and not self._job.continues and daemon is None
         grains_unreadable = tree.lacks_proxy and not tree.is_live and not self._settings.dry_run
-        return Attempt(plan, request, candidate, repeat, is_alone, grains_unreadable)
+        return Attempt(plan, request, candidate, repeat, has_nobody_to_refresh, grains_unreadable)
 
     # Step 2.
 
@@ -266,7 +274,7 @@ class WaitingCall(contextlib.ExitStack):
 
     def _refusal(self, plan: CallPlan, faults: Sequence[Fault]) -> Failure:
         """Give the cause, and then the ways out that apply."""
-        if not plan.sync.changed_modules or not self._keeps:
+        if not plan.sync.changed_modules or not self._keeps_last_good:
             return Failure(faults)
         if plan.is_guarded and not self._settings.dry_run:
             note_refusal(self._opts, plan.sync, Failure(faults).public)
@@ -303,12 +311,12 @@ class WaitingCall(contextlib.ExitStack):
         """Change the files. Return what has gone wrong in that."""
         sync = attempt.plan.sync
         earlier_errors = len(sync.errors)
-        if self._keeps:
+        if self._keeps_last_good:
             sync.back_up()
         sync.install()
         faults = [Fault(error) for error in sync.errors[earlier_errors:]]
         # With a file missing from it, this is not the code that was judged.
-        if faults and self._keeps and sync.undo():
+        if faults and self._keeps_last_good and sync.undo():
             raise self._refusal(attempt.plan, faults)
         if not sync.errors:
             attempt.candidate.remember(verdict, sync.workspace.stamp)
@@ -338,7 +346,7 @@ class WaitingCall(contextlib.ExitStack):
         failure = Failure.of(error)
         faults = [*faults, *failure.faults]
         refused = error if isinstance(error, Refused) else None
-        may_undo = refused is not None and refused.unchanged and self._keeps
+        may_undo = refused is not None and refused.unchanged and self._keeps_last_good
         is_as_it_was = may_undo and self._take_back(plan, installed_at)
         if not is_as_it_was:
             self._report.add_install(plan, verdict)
@@ -376,7 +384,7 @@ class WaitingCall(contextlib.ExitStack):
 
     def _check_grains(self) -> None:
         # A daemon without the hook is about to reread its grains, and would take broken ones.
-        if self._keeps:
+        if self._keeps_last_good:
             self._job.read_grains(force=False)
 
     # Step 5.

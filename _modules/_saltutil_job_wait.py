@@ -12,8 +12,11 @@ request with an id, and block until a hook inside the daemon answers that very r
      |    <---- DONE, with that id, for each master
 
 The listener comes first because the bus keeps nothing: an answer that is sent before we listen is
-lost. ``_saltutil_daemon_hook.py`` tells the daemon's half. ``_saltutil_job_steps.py`` has what a
-call does before and after this wait, such as trying and installing new modules.
+lost.
+
+``_saltutil_daemon_hook.py`` tells the daemon's half, and ``_saltutil_job_handshake.py`` how the
+hook gets into the daemon. ``_saltutil_job_steps.py`` has what a call does before and after this
+wait, such as trying and installing new modules.
 """
 
 from __future__ import annotations
@@ -62,7 +65,7 @@ class Daemon:
         if not self._sender.send(self._request_id, (protocol.REQUEST, request)):
             self.listener.check()
             raise CommandExecutionError("the minion daemon does not take events")
-        self.may_still_land = "notify" not in request
+        self.may_still_land = protocol.is_awaited(request)
 
     def block(self, origin: str | None) -> list[Done]:
         # 4. Block until each master connection has answered, or the time is up.

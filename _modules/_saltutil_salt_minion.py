@@ -50,7 +50,7 @@ class AnyHook(Protocol):
     def remove(self) -> None: ...
 
 
-class Record(TypedDict, total=False):
+class ConnectionState(TypedDict, total=False):
     """What is known of a master connection. It is plain data, because it outlives upgrades."""
 
     stored: bool  # The hook has let a pillar in, so an older refresh must not store its own.
@@ -59,8 +59,9 @@ class Record(TypedDict, total=False):
     kept: dict[str, dict[str, str]]
 
 
-def record(minion: Minion) -> Record:
-    known: Record = vars(minion).setdefault("_saltutil_wait", {})
+def state_of(minion: Minion) -> ConnectionState:
+    """Return the hook's state for one connection. It stays when the hook is upgraded."""
+    known: ConnectionState = vars(minion).setdefault("_saltutil_wait", {})
     return known
 
 

@@ -1,11 +1,13 @@
 """Salt's ``saltutil``, with refreshes and syncs that can wait until the change is live.
 
 **To see how a call waits, read** ``_saltutil_job_wait.py`` **next.** It is one page: listen, make
-sure of the hook, fire, block.
+sure of the hook, fire, block. A call gets there from ``_dispatch`` in this file, by way of::
+
+    job_call.run -> job_steps.WaitingCall -> job_refresh.Job.refresh -> job_wait.Daemon.refresh
 
 This file hides the stock module, and Salt has no fallback if it fails to load. It therefore
-imports none of its ``_saltutil_*`` helpers at load time, and every stock function works
-without them: an operator can always sync a fix.
+needs none of its ``_saltutil_*`` helpers to load, and every stock function works without
+them: an operator can always sync a fix.
 
 For the same reason it is written for Python 3.6, on which SUSE ships Salt. The helpers need 3.10,
 so on an older Python every plain call is stock's.
@@ -369,7 +371,7 @@ class Settings(NamedTuple):
     # It waits only because of the option, so a pillar that was broken already does not fail it.
     waits_by_option: bool
     # It waits by the option, and one of Salt's own functions has called it beside its real work.
-    on_the_side: bool
+    is_side_effect: bool
     timeout: float
     details: bool
     names_grains: bool  # The caller reads the grains among the changes.
@@ -504,7 +506,7 @@ def _settings(opts: Opts, name: str, asked: _Asked, stock_kwargs: Namespace) -> 
     return Settings(
         wait=wait,
         waits_by_option=waits_by_option,
-        on_the_side=waits_by_option and _is_called_on_the_side(name),
+        is_side_effect=waits_by_option and _is_side_effect(name),
         timeout=_DEFAULT_TIMEOUT if timeout is None else timeout,
         details=details,
         names_grains=not pillar_only,
@@ -625,14 +627,14 @@ _HELPERS = """
     core_changes core_child core_data core_deadline core_expect core_faults core_files core_notes
     core_own core_protocol core_reading daemon_connection daemon_hook daemon_live daemon_queue
     daemon_refresh job_call job_guard job_handshake job_judge job_masters job_plain job_plan
-    job_report job_status job_steps job_update job_wait salt_apply salt_bus salt_contract
+    job_refresh job_report job_status job_steps job_wait salt_apply salt_bus salt_contract
     salt_frames salt_grain_files salt_grains salt_host salt_imports salt_loader salt_master
     salt_matchers salt_minion salt_origin salt_overlay salt_pillar salt_release salt_resources
     salt_stack salt_top salt_tree salt_trial sync_baseline sync_bytecode sync_candidate sync_engine
     sync_examine sync_install sync_master sync_pillar_use sync_refusal sync_restart sync_rules
     sync_source sync_stock sync_verdict sync_wanted
 """
-_HELPERS_DIGEST = "f6f649db7b23d284a0ffc20290b04f63085309ca0d7aa5d9098e32ecde288c18"
+_HELPERS_DIGEST = "a8c4a0eb5dc89386f8bc8ae651e111679665f259551ebbd680cd7144843fd75b"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_core_own.py.
 # The state engine's reloads, a highstate's sync, and the one for sync_mods.
 _HOUSEKEEPING = (
@@ -698,6 +700,9 @@ def _own_opts() -> Opts:
     return copy
 
 
+# Calling the stock functions.
+
+
 def _rebound(members: Mapping[str, Any], namespace: Namespace) -> Namespace:
     """Copy stock's functions and classes among *members*, with *namespace* for their globals.
 
@@ -737,6 +742,9 @@ def _clear_cache() -> object:
     result = _call_stock("clear_cache", {}, overrides)
     _mark_as_unsynced(__opts__)
     return result
+
+
+# Finding out who calls.
 
 
 def _callers() -> Iterator[Tuple[str, types.FrameType]]:
@@ -782,7 +790,7 @@ def _calling_function() -> str:
     return f"{module}.{frame.f_code.co_name}"
 
 
-def _is_called_on_the_side(name: str) -> bool:
+def _is_side_effect(name: str) -> bool:
     """Tell whether a module of Salt's calls us of its own accord, as ``grains.setvals`` does.
 
     Its code then names the function. That of ``module.run``, which calls for the user, does not.
@@ -810,6 +818,9 @@ def _called_by_salt_itself() -> bool:
         if function == "subproxy_post_master_init":
             return True
     return False
+
+
+# Keeping our own files through a stock sync, for when the helpers cannot work.
 
 
 @contextlib.contextmanager
@@ -855,6 +866,9 @@ def _restore(path: pathlib.Path, content: bytes, status: os.stat_result) -> None
         file.write(content)
     # With its old time it belongs to the same build, so the daemon's hook stays.
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+# Fetching and importing the helpers.
 
 
 def _likely_saltenvs(opts: Opts) -> List[str]:
@@ -975,6 +989,9 @@ def _checked_helper(name: str, opts: Opts) -> types.ModuleType:
     contract = _helper("salt_contract")
     contract.require(*contract.core(opts))
     return _helper(name)
+
+
+# What happens as Salt loads this file.
 
 
 def _waitable(name: str, stock: Callable[..., object]) -> Callable[..., object]:

@@ -32,7 +32,7 @@ _MARKS = {
 }
 # The helpers that release 3.0 had, and this one has not. A helper that is renamed or dropped must
 # be named here, or an upgrade leaves it behind. The prefix alone would also match the site's files.
-_EARLIER_HELPERS = {"modules": "core_timebox job_link job_waiting salt_code"}
+_EARLIER_HELPERS = {"modules": "core_timebox job_link job_update job_waiting salt_code"}
 
 
 @functools.cache

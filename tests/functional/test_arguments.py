@@ -105,3 +105,17 @@ def test_a_bad_switch_fails_only_a_waiting_call(load, name, tmp_path):
     assert sync("'Yes'", wait=True) == sync("maybe") == []
     with pytest.raises(SaltInvocationError, match=f"^the option saltutil.{name} must"):
         sync("maybe", wait=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "cause"),
+    [
+        ("pending", {"function": "kill_job"}, "function must be one of"),
+        ("pending", {"kwarg": {"wait": True}}, "kwarg must be a dictionary"),
+        ("pending", {"kwarg": {"typo": True}}, "unexpected keyword argument 'typo'"),
+        ("sync_all", {"wait": True, "served": "base"}, "served is only for saltutil.rollout"),
+    ],
+)
+def test_other_bad_arguments(load, function, arguments, cause):
+    with pytest.raises(SaltInvocationError, match=cause):
+        load()[f"saltutil.{function}"](**arguments)

@@ -1,8 +1,10 @@
 """With damaged files or an unfamiliar Salt, stock behaviour remains and waiting fails."""
 
+import functools
 import os
 import pathlib
 import py_compile
+import shutil
 
 import pytest
 import salt.fileclient
@@ -12,6 +14,7 @@ import salt.utils.event
 from salt.exceptions import CommandExecutionError
 
 from tests.lab import REPO
+from tests.lab.daemons import write
 
 HELPERS = sorted(path.name for path in REPO.glob("_modules/_*.py"))
 
@@ -96,3 +99,54 @@ def test_hook_status_names_what_has_changed(functions, monkeypatch, target, prob
     monkeypatch.setattr(target, lambda *args: None)
     (found,) = status()["problems"]
     assert problem in found
+
+
+@pytest.fixture
+def synced(load, code, tmp_path, monkeypatch):
+    """Builds a loader on a synced copy, which ``base`` serves and ``dev`` does not."""
+    monkeypatch.setattr(salt.utils.event.SaltEvent, "fire_event", lambda *args, **kwargs: True)
+    write(tmp_path / "dev/_modules/app.py", "")
+    shutil.copytree(code, tmp_path / "extmods/modules")
+    return functools.partial(
+        load,
+        module_dirs=[],
+        file_roots={"base": [str(code.parent)], "dev": [str(tmp_path / "dev")]},
+        cachedir=str(tmp_path / "cache"),
+        extension_modules=str(tmp_path / "extmods"),
+    )
+
+
+def ours_in(folder):
+    return sorted(path.name for path in folder.glob("*saltutil*.py"))
+
+
+def test_stocks_sync_from_another_environment_deletes_us_only_once_we_are_retired(
+    synced, code, tmp_path, monkeypatch
+):
+    monkeypatch.delattr(salt.minion.Minion, "pillar_schedule_refresh")
+    sync = synced()["saltutil.sync_modules"]
+    assert sync("dev") == ["modules.app"]
+    assert ours_in(tmp_path / "extmods/modules") == ours_in(code)
+    shutil.rmtree(code)
+    sync("dev")
+    assert ours_in(tmp_path / "extmods/modules") == []
+
+
+def test_with_the_option_stock_sync_a_whitelist_that_names_saltutil_upgrades_all(
+    synced, code, tmp_path
+):
+    folder = tmp_path / "extmods/modules"
+    write(folder / "_saltutil_retired.py", "")
+    write(code / "_saltutil_added.py", "")
+    functions = synced(saltutil={"stock_sync": True}, extmod_whitelist={"modules": ["saltutil"]})
+    assert functions["saltutil.sync_modules"]("base") == ["modules._saltutil_added"]
+    assert ours_in(folder) == ours_in(code)
+
+
+def test_a_guarded_sync_takes_no_part_of_a_push_that_it_cannot_take_whole(synced, code, tmp_path):
+    write(code / "app.py", "")
+    write(code / "blocked.py", "")
+    (tmp_path / "extmods/modules/blocked.py").mkdir()
+    functions = synced(saltutil={"keep_last_good": True})
+    assert functions["saltutil.sync_modules"]("base") == []
+    assert "blocked.py is a folder" in functions["saltutil.hook_status"]()["refused"]["cause"]

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from _modules.saltutil import __version__
 from tests.lab import SALT_RELEASE, Lab, own_files
 from tests.lab.daemons import write
 from tests.lab.fleet import installer, rollout, runner_files
@@ -101,7 +102,7 @@ def test_gitfs_serves_the_code_and_nothing_else():
 def test_pip(name):
     with Lab() as lab:
         route = Route(name, lab)
-        assert route.installed.splitlines()[-1].split()[2:] == ["saltutil-wait-3.0.1"]
+        assert route.installed.splitlines()[-1].split()[2:] == [f"saltutil-wait-{__version__}"]
         assert "Requires: \n" in route.pip("show", "saltutil-wait")
         master = route.started(route.master())
         minion = lab.minion(master).start()

@@ -43,5 +43,6 @@ def test_python_3_6(lab, own, old_python):
     assert minion.log().count(NEEDS) == 1 and "Traceback" not in minion.log()
 
     assert NEEDS in minion.fail("saltutil.refresh_pillar", wait=True)
-    assert NEEDS in minion.fail("state.single", "saltutil.refresh_pillar", "now")
+    master.deploy("refresh.sls", {"now": {"saltutil.refresh_pillar": []}})
+    assert NEEDS in minion.fail("state.apply", "refresh")
     assert NEEDS in rollout(master, minion.id).result().value["failed"][minion.id]

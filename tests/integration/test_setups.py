@@ -356,6 +356,13 @@ def test_deltaproxy_refreshes_the_sub_proxy_that_was_asked(lab, route, master, o
     assert control.call("saltutil.refresh_pillar") is True
     assert control.call("probe.pillar", "value") == "new"
 
+    # From a thread, the proxy's connection cannot go into the trial.
+    master.deploy("_modules/app.py", "def v(): return 'good'")
+    assert asked.call("saltutil.sync_all", wait=True, timeout=120)["modules"] == ["modules.app"]
+    master.write("_modules/app.py", "PORT = undefined")
+    assert "nothing was installed" in asked.fail("saltutil.sync_all", wait=True, timeout=120)
+    assert asked.call("app.v") == "good"
+
 
 @pytest.mark.file_roots
 @pytest.mark.skipif(not os.path.exists("/usr/sbin/sshd"), reason="needs an OpenSSH server")

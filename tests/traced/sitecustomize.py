@@ -31,8 +31,7 @@ def original(filename):
 
 def note(code, line):
     if source := original(code.co_filename):
-        with open(os.environ["LAB_LINES"], "a") as lines:
-            lines.write(f"{source}\t{line}\n")
+        os.write(LINES, f"{source}\t{line}\n".encode())
     return sys.monitoring.DISABLE
 
 
@@ -51,6 +50,8 @@ def report():
 if __name__ == "__main__":
     report()
 elif hasattr(sys, "monitoring") and os.access(os.environ.get("LAB_LINES", ""), os.W_OK):
+    # Opened once, because the installer goes on as another user.
+    LINES = os.open(os.environ["LAB_LINES"], os.O_WRONLY | os.O_APPEND)
     tool = sys.monitoring.COVERAGE_ID
     sys.monitoring.use_tool_id(tool, "lab")
     sys.monitoring.register_callback(tool, sys.monitoring.events.LINE, note)

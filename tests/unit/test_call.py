@@ -15,7 +15,7 @@ from _modules._saltutil_core_deadline import Timeout
 from _modules._saltutil_core_faults import Fault
 from _modules._saltutil_core_reading import GrainsPillarLoop, Reading
 from _modules._saltutil_job_masters import Refused
-from _modules._saltutil_job_update import Refreshed
+from _modules._saltutil_job_refresh import Refreshed
 from _modules._saltutil_salt_top import Top
 from _modules._saltutil_salt_trial import Trial
 from _modules._saltutil_sync_install import Overtaken
@@ -247,6 +247,12 @@ def test_a_repeat_that_times_out_in_its_refresh_says_so(world):
         CommandExecutionError, match=r"minion's refresh. The refresh may still land$"
     ):
         world.run(GOOD._replace(unmet=["modules.late (not yet)"]), GOOD, expect=["modules.late"])
+
+
+def test_a_side_effect_that_fails_before_the_daemon_is_asked_goes_on_as_stocks(world, monkeypatch):
+    world.link.has_been_asked = False
+    monkeypatch.setattr(call, "run_plain", lambda invocation, job: invocation.settings.wait)
+    assert world.run(BAD, is_side_effect=True) is False
 
 
 def test_a_full_disk_is_the_machines_fault(world):

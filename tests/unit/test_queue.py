@@ -9,12 +9,12 @@ from _modules._saltutil_core_protocol import FAILED, FRESH, UNREACHABLE, Outcome
 from _modules._saltutil_daemon_queue import Policy, Queue, Waiter
 
 PLAIN = Policy()
-WAITING = Policy(judge=True, strict=True, keep=True, staged=True)
+WAITING = Policy(reports_faults=True, strict=True, keep=True, staged=True)
 POLICIES = [
     PLAIN,
     PLAIN._replace(clean_cache=True),
-    Policy(judge=True, strict=True, keep=True),
-    Policy(judge=True, strict=True),
+    Policy(reports_faults=True, strict=True, keep=True),
+    Policy(reports_faults=True, strict=True),
     WAITING,
     WAITING._replace(force_refresh=True),
     WAITING._replace(guards=frozenset("a")),
@@ -64,7 +64,9 @@ class World:
 
     def time_out(self, index):
         # Nobody waits for a plain refresh, so nobody gives it up.
-        waiting = [each for each in self.callers if each.policy.judge and not each.answered]
+        waiting = [
+            each for each in self.callers if each.policy.reports_faults and not each.answered
+        ]
         if waiting:
             waiting[index % len(waiting)].has_left = True
 

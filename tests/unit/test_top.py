@@ -1,8 +1,11 @@
 """What a top file's text shows of the data that its choice depends on."""
 
+from unittest import mock
+
 import pytest
 
-from _modules._saltutil_salt_top import inputs_of
+from _modules._saltutil_salt_top import _noting_inputs, inputs_of
+from tests.lab.daemons import write
 
 
 @pytest.mark.parametrize(
@@ -25,3 +28,22 @@ from _modules._saltutil_salt_top import inputs_of
 )
 def test_inputs(text, inputs):
     assert inputs_of(text) == set(inputs.split())
+
+
+@pytest.mark.parametrize(
+    ("renderer", "tops", "inputs"),
+    [
+        ("jinja|yaml", {}, ""),
+        ("jinja|yaml", {"dev": ["app"]}, "grains"),
+        ("py", {}, "grains pillar"),
+    ],
+)
+def test_inputs_that_the_text_does_not_show(tmp_path, renderer, tops, inputs):
+    client = mock.Mock()
+    client.cache_file.return_value = write(tmp_path / "top.sls", "base: {'*': [app]}")
+    client.master_tops.return_value = tops
+    found = set()
+    noting = _noting_inputs({"renderer": renderer}, client, found)
+    noting.cache_file("salt://top.sls")
+    noting.master_tops()
+    assert found == set(inputs.split())
