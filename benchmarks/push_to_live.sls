@@ -15,7 +15,7 @@
 {{ raise("batch must be a whole number above 0, or a percentage such as 10%") }}
 {%- endif %}
 
-{#- salt.function's own "batch" drops return codes and minions that are down. So take a roll call,
+{#- salt.function's own "batch" drops return codes and minions that are down. So ping first,
     which lists the silent ones too, and make each batch a state. #}
 {%- set minions = salt.saltutil.cmd(target, "test.ping", tgt_type="compound", expect_minions=True) %}
 {%- if size.endswith("%") %}

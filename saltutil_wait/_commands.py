@@ -15,7 +15,7 @@ from salt.exceptions import SaltException
 
 from . import _disk as disk
 from ._files import KINDS, MAIN_FILES, Folder, content_of, is_our_main_file, shipped
-from ._master import Master
+from ._master import LocalMaster
 
 _SYNC = "salt '*' saltutil.sync_all"
 
@@ -26,7 +26,7 @@ class Refusal(SaltException):  # type: ignore[misc]
 
 
 def install(config_dir: str | None) -> None:
-    master = Master(config_dir)
+    master = LocalMaster(config_dir)
     backends = {name: master.main_files_of(name) for name in master.other_backends}
     served = _folders_to_serve_from(master, _those_with_a_copy(backends))
     # The runner only, unless more is there. Any other module of ours would tell the first rollout
@@ -59,7 +59,7 @@ def install(config_dir: str | None) -> None:
 
 
 def uninstall(config_dir: str | None) -> None:
-    master = Master(config_dir)
+    master = LocalMaster(config_dir)
     backends = {name: master.main_files_of(name) for name in master.other_backends}
     in_base = _folders_in(master.base_roots())
     sources = [folder for folder in in_base if folder.is_a_source()]
@@ -101,7 +101,9 @@ def _those_with_a_copy(backends: dict[str, dict[str, bytes]]) -> list[str]:
     ]
 
 
-def _folders_to_serve_from(master: Master, backends_with_a_copy: Sequence[str]) -> list[Folder]:
+def _folders_to_serve_from(
+    master: LocalMaster, backends_with_a_copy: Sequence[str]
+) -> list[Folder]:
     """Choose the folders in the roots of base that are to hold this release."""
     roots = master.base_roots()
     # Every copy is upgraded. An old one would hide ours, or add its retired helpers.
@@ -120,7 +122,7 @@ def _folders_to_serve_from(master: Master, backends_with_a_copy: Sequence[str]) 
 
 
 def _changes(
-    master: Master, folders: Iterable[Folder]
+    master: LocalMaster, folders: Iterable[Folder]
 ) -> tuple[dict[pathlib.Path, bytes], list[pathlib.Path]]:
     """Return the files to write, and the retired ones to remove."""
     writes = {}
@@ -149,7 +151,7 @@ def _refuse_namesakes(folders: Iterable[Folder], backends: dict[str, dict[str, b
         )
 
 
-def _refuse_unreadable(master: Master, folders: Iterable[Folder]) -> None:
+def _refuse_unreadable(master: LocalMaster, folders: Iterable[Folder]) -> None:
     paths = [folder.path for folder in folders]
     if denied := master.as_user(disk.inaccessible, paths, os.R_OK | os.X_OK):
         raise Refusal(f"the master's user '{master.user}' cannot read {denied[0]}")
@@ -165,7 +167,7 @@ def _refuse_changes_to_a_source(folders: Iterable[Folder], paths: Sequence[pathl
 
 
 def _refuse_unwritable(
-    master: Master, served: Iterable[pathlib.Path], copies: Iterable[pathlib.Path]
+    master: LocalMaster, served: Iterable[pathlib.Path], copies: Iterable[pathlib.Path]
 ) -> None:
     mode = os.W_OK | os.X_OK
     if denied := disk.inaccessible([path.parent for path in served], mode):
@@ -174,7 +176,7 @@ def _refuse_unwritable(
         raise Refusal(f"the master's user '{master.user}' cannot write to {denied[0]}")
 
 
-def _confirm_that_it_serves(master: Master) -> None:
+def _confirm_that_it_serves(master: LocalMaster) -> None:
     paths = [f"_{kind}/{name}" for kind in KINDS for name in shipped(kind)]
     if missing := master.not_served(paths):
         raise SaltException(
@@ -185,7 +187,7 @@ def _confirm_that_it_serves(master: Master) -> None:
 
 
 def _say_what_install_has_left(
-    master: Master, in_roots: bool, backends: dict[str, dict[str, bytes]]
+    master: LocalMaster, in_roots: bool, backends: dict[str, dict[str, bytes]]
 ) -> None:
     with_a_copy = _those_with_a_copy(backends)
     if not in_roots and not with_a_copy:

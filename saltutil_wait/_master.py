@@ -24,7 +24,7 @@ from ._files import KINDS, MAIN_FILES, Folder, package
 T = TypeVar("T")
 
 
-class Master:
+class LocalMaster:
     def __init__(self, config_dir: str | None) -> None:
         default = os.environ.get("SALT_CONFIG_DIR") or salt.syspaths.CONFIG_DIR
         folder = pathlib.Path(config_dir or default).absolute()
