@@ -17,6 +17,7 @@ from ._rollout_replies import (
     cause_of,
     could_not_begin,
     is_unavailable,
+    may_reject_arguments,
     met_a_state_run,
     name_under,
 )
@@ -72,7 +73,7 @@ class Plan:
         reply = yield from self._timed(self._pending())
         if not reply.ok and is_unavailable("saltutil.pending", reply):
             raise Ended("it has no saltutil.pending: its saltutil-wait is missing or too old")
-        if not reply.ok and (yield from self._adapt()):
+        if may_reject_arguments(reply) and (yield from self._adapt()):
             reply = yield from self._timed(self._pending())
         answer = yield from self._until_served(self._pending, reply, lambda answer: None)
         self.changes.add(answer)
@@ -81,15 +82,12 @@ class Plan:
 
     def _go_live(self) -> Steps[None]:
         reply = yield from self._timed(self._sync())
-        if not reply.ok and (yield from self._adapt()):
+        if may_reject_arguments(reply) and (yield from self._adapt()):
             reply = yield from self._timed(self._sync())
         yield from self._until_served(self._sync, reply, self.changes.add)
 
     def _adapt(self) -> Steps[bool]:
-        """See if the first job has failed for its arguments, and tell whether to try once more.
-
-        The error's text would not show that: a module that is refused can raise the same words.
-        """
+        """See if the first job has failed for its arguments, and tell whether to try once more."""
         if self._seconds_left() <= 0:
             return False
         parameters = yield from sync_parameters(self._ask)

@@ -46,6 +46,15 @@ def cause_of(reply: Reply) -> str:
     return ". ".join([f"{before}{marker}{cause}", *sequel])
 
 
+def may_reject_arguments(reply: Reply) -> bool:
+    """Tell whether a job has failed in any other way than by a function that ran and refused.
+
+    Salt puts these words only before the error of such a function. Asking that minion for the
+    function's arguments would load all of its modules, and a bad push can end that job.
+    """
+    return not reply.ok and not str(reply.value).startswith("ERROR: ")
+
+
 def could_not_begin(cause: str) -> bool:
     """Tell whether a sync has failed before it looked at the push, which is then not to blame."""
     return "in blackout mode" in cause or "saltutil-wait needs Python" in cause

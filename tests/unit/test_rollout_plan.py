@@ -19,7 +19,7 @@ IDLE = Answer(details())
 NEW_PILLAR = Answer(details(pillar=["tier"]))
 NEW_MODULE = Answer(details(synced=["modules.new"]))
 OTHER_CODE = Answer(details(digest="old"))
-REFUSED = Answer("ERROR: the arguments are not valid", ok=False)
+REFUSED = Answer("ERROR executing 'saltutil.sync_all': invalid keyword arguments", ok=False)
 DONE = Answer("/a/path")
 BAD_KEYWORD = "ERROR executing 'state.apply': The following keyword arguments are not valid: x=1"
 BUSY = Answer(['The function "state.highstate" is running as PID 7 and was started at'], ok=False)
@@ -119,10 +119,14 @@ def test_a_minion_is_live_only_once_it_shows_the_masters_code():
     assert "it is served other code" in run.outcome.cause
 
 
-@pytest.mark.parametrize("release", [IS_CURRENT, Answer({}), Answer("ERROR", ok=False)])
-def test_a_refusal_is_final_unless_the_minion_is_seen_to_be_older(release):
+def test_a_refusal_is_final_whatever_its_words():
     cause = "modules.new does not load: TypeError: f() got an unexpected keyword argument 'x'"
-    assert Run([Answer(f"ERROR: {cause}", ok=False), release]).line == f"m: failed: {cause}"
+    assert Run([Answer(f"ERROR: {cause}", ok=False)]).line == f"m: failed: {cause}"
+
+
+@pytest.mark.parametrize("release", [IS_CURRENT, Answer({}), Answer("ERROR", ok=False)])
+def test_so_is_any_other_error_unless_the_minion_is_seen_to_take_less(release):
+    assert Run([REFUSED, release]).line == "m: failed: invalid keyword arguments"
 
 
 def options(**lists):
@@ -226,7 +230,7 @@ def test_a_sync_that_lacks_clean_pillar_cache_is_not_given_it():
 @pytest.mark.parametrize("test", [False, True])
 def test_a_python_that_is_too_old_is_named_and_the_push_is_not_blamed(test):
     too_old = Answer(f"ERROR: {OLD_PYTHON}", ok=False)
-    for answers in ([too_old, IS_CURRENT], [REFUSED, IS_CURRENT_ON_3006_0, too_old]):
+    for answers in ([too_old], [REFUSED, IS_CURRENT_ON_3006_0, too_old]):
         failed = result({"m": Run(answers, test=test).outcome}, test=test)
         assert failed["failed"] == {"m": OLD_PYTHON}
         assert "revert" not in failed["summary"]
@@ -331,7 +335,7 @@ def test_a_job_that_a_living_minion_has_lost_is_given_up():
 @pytest.mark.parametrize("test", [False, True])
 def test_a_render_error_is_cut_before_it_quotes_pillar(quote, test):
     head = "master a: the pillar failed to render: Failed to load ext_pillar vault"
-    run = Run([Answer(f"ERROR: {head}{quote}", ok=False), IS_CURRENT], test=test)
+    run = Run([Answer(f"ERROR: {head}{quote}", ok=False)], test=test)
     assert run.line == f"m: failed: {head}; see the master's log"
     assert "secret" not in repr(result({"m": run.outcome}))
 
@@ -349,7 +353,7 @@ def test_a_render_error_is_cut_before_it_quotes_pillar(quote, test):
 )
 def test_of_an_earlier_releases_render_errors_only_known_phrases_are_shown(errors, shown):
     head = "master a: the pillar failed to render: "
-    run = Run([Answer(f"ERROR: {head}{errors}. So nothing was installed", ok=False), IS_CURRENT])
+    run = Run([Answer(f"ERROR: {head}{errors}. So nothing was installed", ok=False)])
     assert run.outcome.cause == f"{head}{shown}see the master's log. So nothing was installed"
 
 
@@ -384,12 +388,12 @@ def test_only_live_minions_make_a_success(status):
 @pytest.mark.parametrize(
     ("answers", "advised"),
     [
-        ([Answer("ERROR: the pillar failed to render", ok=False), IS_CURRENT], True),
+        ([Answer("ERROR: the pillar failed to render", ok=False)], True),
         ([IDLE, Answer(states(bad=False), ok=False)], True),
         ([IDLE, Answer("'state.apply' is not available.", ok=False)], False),
         ([IDLE, Answer(BAD_KEYWORD, ok=False)], False),
         ([IDLE, BUSY, None], False),
-        ([Answer("ERROR: Minion in blackout mode. Set", ok=False), REFUSED], False),
+        ([Answer("ERROR: Minion in blackout mode. Set", ok=False)], False),
         ([REFUSED, IS_STOCK, REFUSED], False),
     ],
 )
