@@ -171,10 +171,10 @@ def describe(error: BaseException, path: str, read_pillar: bool) -> str:
     return f"raises {type(error).__name__}: {error}"[:_MAX_TEXT_LENGTH]
 
 
-def syntax_error(name: str, path: str) -> str | None:
-    """Say why the source at *path*, which users know by *name*, does not compile."""
+def syntax_error(name: str, source: bytes) -> str | None:
+    """Say why *source*, which users know by *name*, does not compile."""
     try:
-        compile(pathlib.Path(path).read_bytes(), name, "exec", dont_inherit=True)
+        compile(source, name, "exec", dont_inherit=True)
     except (SyntaxError, ValueError) as exc:
         return f"{name} {describe(exc, name, read_pillar=False)}"
     return None

@@ -190,7 +190,7 @@ class CallPlan:
         sync = self.sync
         expected = expect.synced_names(self._invocation.settings.expect)
         used = self._caller.functions_to_come()
-        paths = wanted_paths(self._invocation.opts, sync.served, expected, used, sync.writes)
+        paths = wanted_paths(self._invocation.opts, sync.served, expected, used, sync.new_sources())
         new = [
             path for path in paths if path not in sync.wanted and form_of(path[1:]) in sync.forms
         ]

@@ -17,6 +17,7 @@ from __future__ import annotations
 import functools
 import logging
 import os
+import pathlib
 import sys
 from collections.abc import Collection, Mapping, Sequence
 
@@ -81,7 +82,8 @@ class Modules(dict[str, Module]):
         """Check the parts of packages among *names*. Some are imported only when they are used."""
         faults = []
         for path in filter(None, map(self._parts.get, names)):
-            if error := syntax_error(f"_{path}", os.path.join(self._folder, path)):
+            source = pathlib.Path(self._folder, path).read_bytes()
+            if error := syntax_error(f"_{path}", source):
                 faults.append(Fault(error, "file"))
         return faults
 

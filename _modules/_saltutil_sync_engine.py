@@ -116,6 +116,11 @@ class Sync:
             self._stopped = not local
         return self.synced[earlier:], False
 
+    def new_sources(self) -> dict[str, bytes]:
+        """Return the source of each Python file that ``install`` would add or change."""
+        paths = [path for path in self.writes if path.endswith(".py")]
+        return {path: self.workspace.read(path, self.writes[path]) for path in paths}
+
     def build_tree(self) -> str | None:
         """Return a folder with the code as it would be, or None if that is the live code."""
         if not self.changed_modules:
@@ -297,7 +302,7 @@ class Sync:
         checked = is_own(path) or (self._check_syntax and in_use)
         if not checked or not name.endswith(".py"):
             return None
-        return syntax_error(path, staged)
+        return syntax_error(path, self.workspace.read(f"{form}/{name}", staged))
 
     def _live(self, path: str) -> str:
         return os.path.join(self.workspace.folder, path)

@@ -132,6 +132,11 @@ class Workspace:
             _copy_privately(source, staged)
         return staged
 
+    def read(self, path: str, staged: str) -> bytes:
+        """Read what is staged for *path*. A newer sync may have taken that away: see rule 4."""
+        with self._in_use(form_of(path)):
+            return pathlib.Path(staged).read_bytes()
+
     def scratch_folder(self) -> str:
         """Name a folder that goes when the workspace does."""
         return os.path.join(self._path, "scratch")

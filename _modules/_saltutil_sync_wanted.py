@@ -42,21 +42,19 @@ def wanted_paths(
     listed: Collection[str],
     expected: Iterable[str],
     used: Iterable[str],
-    changed: Mapping[str, str],
+    changed: Mapping[str, bytes],
 ) -> list[str]:
     """Return the paths to ask for. A name that something provides already costs no request.
 
     *expected* has names like ``modules.fresh``, and *used* functions like ``modules.fresh.v``.
-    *changed* has the staged copy of each file that the sync changes.
+    *changed* has the new source of each file that the sync changes.
     """
     wanted = [name.replace(".", "/") for name in expected]
     called = set(used)
-    for path, copy in changed.items():
-        if path.endswith(".py"):
-            source = pathlib.Path(copy).read_bytes()
-            text = source.decode(errors="replace")
-            called.update(f"{_DUNDERS[dunder]}.{name}" for dunder, name in _CALL.findall(text))
-            wanted += _imported(opts, listed, path, source, _IMPORT_CALL.findall(text))
+    for path, source in changed.items():
+        text = source.decode(errors="replace")
+        called.update(f"{_DUNDERS[dunder]}.{name}" for dunder, name in _CALL.findall(text))
+        wanted += _imported(opts, listed, path, source, _IMPORT_CALL.findall(text))
     for name in sorted(called):
         form, module, function = name.split(".")
         stem = f"{form}/{module}"

@@ -150,3 +150,18 @@ def test_a_guarded_sync_takes_no_part_of_a_push_that_it_cannot_take_whole(synced
     functions = synced(saltutil={"keep_last_good": True})
     assert functions["saltutil.sync_modules"]("base") == []
     assert "blocked.py is a folder" in functions["saltutil.hook_status"]()["refused"]["cause"]
+
+
+def test_a_sync_whose_staged_files_another_has_taken_away_plans_again(synced, code, monkeypatch):
+    write(code / "app.py", "")
+    first, second = (synced()["saltutil.sync_modules"] for _ in range(2))
+    read_bytes = pathlib.Path.read_bytes
+
+    def overtaken(path):
+        if ".sync-" in str(path):
+            monkeypatch.setattr(pathlib.Path, "read_bytes", read_bytes)
+            assert second("base") == ["modules.app"]
+        return read_bytes(path)
+
+    monkeypatch.setattr(pathlib.Path, "read_bytes", overtaken)
+    assert first("base", wait=True, refresh=False) == []
