@@ -1015,7 +1015,7 @@ def _waitable(name: str, stock: Callable[..., object]) -> Callable[..., object]:
 
     function.__name__ = function.__qualname__ = name
     # Stock refresh_pillar describes a wait, a timeout and a result that ours replace.
-    replaced = r"(?m)^:(return|(param|type) (wait|timeout)):.*\n"
+    replaced = r"(?m)^ *:(return|(param|type) (wait|timeout)):.*\n"
     stock_doc = re.sub(replaced, "", inspect.getdoc(stock) or "")
     function.__doc__ = f"{stock_doc}\n\n{inspect.cleandoc(new_doc)}"
     vars(function)["__signature__"] = signature

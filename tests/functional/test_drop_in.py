@@ -59,7 +59,7 @@ def test_arguments_and_documentation(ours, stock, name):
         return
     replaced = (":param wait:", ":type wait:", ":param timeout:", ":type timeout:", ":return:")
     lines = inspect.cleandoc(theirs.__doc__).splitlines()
-    kept = [line for line in lines if not line.startswith(replaced)]
+    kept = [line for line in lines if not line.lstrip().startswith(replaced)]
     assert mine.__doc__.startswith("\n".join(kept))
     # Indented, our part would belong to the last example of stock's.
     assert "\n.. rubric:: Added by saltutil-wait\n" in mine.__doc__
