@@ -68,3 +68,8 @@ class Compiled(NamedTuple):
     grains: Grains
     pillars: list[Pillar]  # One for each view.
     last: Pillar  # Before 3008.7 the master targets by this one, until it compiles again.
+
+
+def timestamp() -> str:
+    """Give the present time, as ``hook_status`` shows it."""
+    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")

@@ -14,9 +14,10 @@ from salt.minion import Minion
 
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_minion as private
+from ._saltutil_core_data import timestamp
 from ._saltutil_core_faults import Failure
 from ._saltutil_core_protocol import Outcome
-from ._saltutil_daemon_live import KeptOut, LiveData, outcome_of, timestamp
+from ._saltutil_daemon_live import KeptOut, LiveData, outcome_of
 from ._saltutil_daemon_queue import Policy, Queue, Run, Waiter
 from ._saltutil_daemon_refresh import PillarRefresh, Superseded
 from ._saltutil_salt_minion import state_of

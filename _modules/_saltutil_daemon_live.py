@@ -6,7 +6,6 @@ here first, judged, and then handed to Salt's method.
 
 from __future__ import annotations
 
-import datetime
 import itertools
 import logging
 import math
@@ -17,7 +16,7 @@ from salt.minion import Minion
 
 from . import _saltutil_core_protocol as protocol
 from . import _saltutil_salt_minion as private
-from ._saltutil_core_data import Grains, Pillar
+from ._saltutil_core_data import Grains, Pillar, timestamp
 from ._saltutil_core_faults import Fault
 from ._saltutil_core_protocol import Outcome
 from ._saltutil_core_reading import GrainsPillarLoop, Reading
@@ -129,7 +128,3 @@ def outcome_of(fault: Fault | None) -> Outcome:
     if fault:
         return Outcome(protocol.FAILED, fault.text, fault.detail, kind=fault.kind)
     return Outcome(protocol.FRESH)
-
-
-def timestamp() -> str:
-    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")

@@ -85,7 +85,8 @@ class MasterSync(contextlib.ExitStack):
         self.synced: list[str] = []
         self.removed: list[str] = []
         self.broken: list[str] = []  # The modules that raise as they load, and were let pass.
-        self.replaced: list[str] = []  # The paths of the files that had other content before.
+        # The paths of the files that had other content before. The runner of release 3.0 reads it.
+        self.replaced: list[str] = []
         self.refuses = True  # The runner turns this off to accept a push as it is.
         self.lacks_record = False  # Whether it held synced modules, but no record of them.
         # By path, why a module that is meant for minions is not put on this machine.

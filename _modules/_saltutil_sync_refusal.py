@@ -6,11 +6,10 @@ guarded before any waiting call has installed that.
 
 from __future__ import annotations
 
-import datetime
 import time
 from collections.abc import Collection
 
-from ._saltutil_core_data import Opts
+from ._saltutil_core_data import Opts, timestamp
 from ._saltutil_core_notes import read_note, write_note
 from ._saltutil_sync_engine import Sync
 
@@ -22,9 +21,8 @@ _VERDICT_LASTS = 3600
 
 def note_refusal(opts: Opts, sync: Sync, cause: str, key: str | None = None) -> None:
     """Note why *sync* is refused. With a *key*, the same push is refused again for a while."""
-    now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
     note = {
-        "since": read_note(opts, _TOPIC).get("since") or [now],
+        "since": read_note(opts, _TOPIC).get("since") or [timestamp()],
         "cause": [cause],
         "modules": sync.changed_modules,
         "key": [key] if key else [],

@@ -634,7 +634,7 @@ _HELPERS = """
     sync_examine sync_install sync_master sync_pillar_use sync_refusal sync_restart sync_rules
     sync_source sync_stock sync_verdict sync_wanted
 """
-_HELPERS_DIGEST = "0adb0c53570ec003177fa6964dadfd36f421e65bf41d576d6c41a95f21da99f6"
+_HELPERS_DIGEST = "7599907ba95d2446a9fd13494f970941d5bb26e61fdfc84f70f70a5682285003"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_core_own.py.
 # The state engine's reloads, a highstate's sync, and the one for sync_mods.
 _HOUSEKEEPING = (
