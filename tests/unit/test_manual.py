@@ -12,5 +12,5 @@ def test_a_page_is_valid_and_listed(page):
 
 
 def test_every_example_is_run_by_a_test():
-    tests = "".join(path.read_text() for path in REPO.glob("tests/integration/*.py"))
+    tests = "".join(path.read_text() for path in REPO.glob("tests/integration/**/*.py"))
     assert [text for name, text in examples() if f'example("{name}"' not in tests] == []

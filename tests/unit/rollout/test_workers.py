@@ -4,7 +4,7 @@ import pytest
 from salt.exceptions import SaltRunnerError
 
 from tests.lab import SALT_LINE
-from tests.unit.test_rollout_master import Site, tree
+from tests.unit.rollout.test_master import Site, tree
 
 
 def test_a_changed_helper_fails_until_a_restart_but_only_if_pillar_imports_it(tmp_path):
