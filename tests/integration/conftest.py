@@ -101,3 +101,19 @@ def doomed(resync, master, minion):
     master.path("_modules/doomed.py").unlink()
     master.clear_list_cache()
     return minion.extmods / "modules" / "doomed.py"
+
+
+@pytest.fixture(scope="module")
+def unusual(lab, route):
+    """A minion of a master with a pillar cache, dynamic environments and ignored files."""
+    master = route.master(pillar_cache=True, file_ignore_glob=["*/_modules/test_*.py"])
+    master.configure(
+        file_roots={"base": [str(master.path())], "__env__": [str(master.path(env="__env__"))]},
+        pillar_roots={env: [str(master.path(env=env, tree="pillar"))] for env in ("base", "dev")},
+    )
+    master.write("top.sls", {"dev": {"*": ["app"]}}, tree="pillar", env="dev")
+    master.write("app.sls", {"where": "dev"}, tree="pillar", env="dev")
+    minion = lab.minion(route.started(master), pillarenv="base").start().deliver()
+    yield minion
+    minion.kill()
+    master.kill()

@@ -10,6 +10,7 @@ import subprocess
 import pytest
 
 from tests.lab import until
+from tests.lab.states import by_id, returned, run
 
 OS_RELEASE = 'ID=debian\nNAME="Debian GNU/Linux"\nVERSION_ID="{0}"\nVERSION="{0} (v{0})"\n'
 OF_THE_PROCESS = ("pid", "pythonpath", "disks", "ssds", "SSDs")
@@ -82,3 +83,30 @@ def test_an_old_broken_source_is_not_blamed_for_a_grain_that_has_moved(master, o
 
     facts.write_text("not JSON")
     assert "second.facts raised" in minion.fail("saltutil.refresh_grains", wait=True)
+
+
+@pytest.mark.one_line(3008)
+def test_any_grain_that_salt_accepts(resync, master, minion):
+    grain = """
+        import collections, enum
+        class Tier(str, enum.Enum):
+            GOLD = "gold"
+        Size = enum.IntEnum("Size", "SMALL LARGE")
+        def tier():
+            return {"tier": Tier.GOLD, "sizes": collections.OrderedDict(disk=(Size.LARGE, 1.5))}
+        """
+    master.write("_grains/tier.py", grain)
+    states = {
+        "sync": {"saltutil.sync_grains": [{"wait": True}]},
+        "refresh": {"saltutil.refresh_grains": [{"expect": "G@sizes:disk:1.5"}]},
+        "read": run("probe.grain", "tier"),
+    }
+    master.deploy("run.sls", states)
+    result = by_id(minion.call("state.apply", "run"))
+    assert (result["refresh"]["changes"], returned(result["read"])) == ({}, "gold")
+
+
+@pytest.mark.one_line(3008)
+def test_a_grain_that_cannot_be_sent_is_named(resync, master, minion):
+    master.deploy("_grains/odd.py", "def odd(): return {'handle': object()}")
+    assert "the grain handle holds a value" in minion.fail("saltutil.sync_all", wait=True)

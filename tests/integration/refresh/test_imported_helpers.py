@@ -1,7 +1,9 @@
-"""A helper is imported anew if it has changed, and only then. Each daemon here has no hook yet."""
+"""A ``_utils`` module that a process has imported is imported anew when it has changed."""
 
 import pytest
 
+from tests.lab import until
+from tests.lab.daemons import write
 from tests.lab.pushes import ONCE
 
 COUNTER = """
@@ -38,3 +40,80 @@ def test_a_helper_that_a_plain_sync_has_replaced_names_the_restart(master, own):
         error = minion.fail("saltutil.sync_all", wait=True)
         assert "_utils/once stays in use" in error
         assert "the minion needs a restart" in error
+
+
+@pytest.mark.one_line(3007)
+def test_a_helper_that_the_daemon_imported_is_reloaded(resync, master, minion):
+    master.deploy("_grains/rack.py", "import racks\ndef rack(): return {'rack': racks.NAME}")
+    for name in ("r1", "r2"):
+        master.deploy("_utils/racks.py", f"NAME = {name!r}")
+        minion.call("saltutil.sync_all", refresh=False)
+        minion.call("saltutil.sync_all", wait=True)
+        assert minion.call("probe.grain", "rack") == name
+
+
+@pytest.mark.one_line(3006)
+def test_old_helpers_leave_the_process(resync, master, minion):
+    grain = "import helper\nfrom kit import part\ndef g(): return {'g': [helper.V, part.V]}"
+    master.write("_grains/g.py", grain)
+    master.write("run.sls", {"nothing": {"test.nop": []}})
+    master.write("top.sls", {"base": {"*": ["run"]}})
+
+    def deploy(version):
+        master.write("_utils/helper.py", f"V = {version}")
+        master.deploy("_utils/kit/part.py", f"V = {version}")
+
+    for version in (1, 2):
+        deploy(version)
+        minion.call("saltutil.sync_all", wait=True)
+        assert minion.call("probe.grain", "g") == [version, version]
+    deploy(3)
+    minion.call("state.highstate")
+    minion.call("saltutil.refresh_grains", wait=True)
+    assert minion.call("probe.grain", "g") == [3, 3]
+
+
+@pytest.mark.one_line(3008)
+def test_helpers_that_are_reached_in_other_ways(resync, master, minion):
+    master.pillar(token="s3cret")
+    master.write("_utils/plug.py", "V = 1")
+    master.write(
+        "_utils/registry.py", "import importlib\nV = importlib.import_module('pl' + 'ug').V"
+    )
+    master.write("_utils/client.py", "KEYS = []\ndef ping(): raise OSError(KEYS)")
+    master.write("_utils/kit/__init__.py", "")
+    master.write("_utils/kit/lazy.py", "")
+    grain = "def g(): return client.KEYS.append(__pillar__.get('token')) or {'g': registry.V}"
+    master.deploy("_grains/g.py", f"import client, registry\n{grain}")
+    minion.call("saltutil.sync_all", wait=True)
+    master.write("_utils/plug.py", "V = 2")
+    minion.call("saltutil.sync_all", wait=True)
+    assert minion.call("probe.grain", "g") == 2
+
+    master.write("_utils/kit/lazy.py", "def (")
+    master.deploy("_modules/app.py", "import client\ndef __virtual__(): return client.ping()")
+    error = minion.fail("saltutil.sync_all", wait=True)
+    assert "_utils/kit/lazy.py has a syntax error" in error
+    assert "_modules/app.py raises OSError on line 2" in error and "s3cret" not in error
+
+    # The daemon has imported this helper, but nothing uses it any more.
+    for path in ("_modules/app.py", "_grains/g.py"):
+        master.path(path).unlink()
+    master.deploy("_utils/client.py", "1 / 0")
+    minion.call("saltutil.sync_all", refresh=False)
+    assert "utils.client" in minion.call("saltutil.sync_all", wait=True, details=True)["not_loaded"]
+
+
+@pytest.mark.one_line(3007)
+def test_a_helper_that_runs_only_once_cannot_be_replaced_in_silence(master, own):
+    master.write("_utils/once.py", ONCE)
+    master.deploy("_grains/counted.py", "import once\ndef counted(): return {'counted': 1}")
+    minion = own.minion(master)
+    minion.call("saltutil.refresh_grains", wait=True)
+    master.write("_utils/once.py", ONCE + "NEW = 1")
+    assert "nothing was installed" in minion.fail("saltutil.sync_all", wait=True)
+    minion.call("saltutil.sync_all", refresh=False)
+    assert "the minion needs a restart" in minion.fail("saltutil.refresh_grains", wait=True)
+    write(minion.conf / "grains", "role: db")
+    minion.call("saltutil.refresh_grains")
+    until(lambda: minion.call("match.compound", "G@counted:1 and G@role:db"))

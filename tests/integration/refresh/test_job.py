@@ -4,10 +4,11 @@ import pytest
 
 from tests.lab import SALT_LINE, SALT_RELEASE
 from tests.lab.manual import example
-from tests.lab.states import by_id, edit, returned, run
+from tests.lab.states import by_id, edit, only, returned, run
 
 NEW_STYLE = {"module.run": [{"saltutil.refresh_pillar": [{"wait": True}]}]}
 OLD_STYLE = {"module.run": [{"name": "saltutil.refresh_pillar"}, {"wait": True}]}
+FROM_OVERRIDE = "def ext_pillar(minion_id, pillar, *args): return {'derived': pillar.get('token')}"
 
 
 @pytest.mark.parametrize(
@@ -93,16 +94,6 @@ def test_a_name_that_was_removed_from_a_module_is_gone(resync, master, minion):
         """,
     )
     assert returned(by_id(minion.call("state.apply", "run"))["use"]) == 2
-
-
-@pytest.mark.one_line(3007)
-def test_a_helper_that_the_daemon_imported_is_reloaded(resync, master, minion):
-    master.deploy("_grains/rack.py", "import racks\ndef rack(): return {'rack': racks.NAME}")
-    for name in ("r1", "r2"):
-        master.deploy("_utils/racks.py", f"NAME = {name!r}")
-        minion.call("saltutil.sync_all", refresh=False)
-        minion.call("saltutil.sync_all", wait=True)
-        assert minion.call("probe.grain", "rack") == name
 
 
 def test_the_run_keeps_its_environments_and_override(master, minion):
@@ -304,3 +295,54 @@ def test_an_orchestration_refreshes_its_own_job(own):
     result = master.command("salt_run", "state.orchestrate", "orchestrate").value()
     (states,) = result["data"].values()
     assert returned(by_id(states)["read"]) == "new"
+
+
+def test_later_jinja_in_the_same_file_sees_the_refresh(resync, master, minion):
+    master.pillar(key="old", dropped="yes")
+    master.deploy(
+        "run.sls",
+        f"""
+        {{% set before = pillar['key'] %}}
+        {{% do salt['file.write']('{master.path("app.sls", tree="pillar")}', 'key: new') %}}
+        {{% do salt['file.write']('{minion.conf / "grains"}', 'key: grain') %}}
+        {{% do salt['saltutil.refresh_pillar'](wait=True) %}}
+        {{{{ [before, pillar['key'], grains['key'], 'dropped' in pillar] | join('-') }}}}:
+          test.nop: []
+        """,
+    )
+    assert only(minion.call("state.apply", "run"))["name"] == "old-new-grain-False"
+
+
+@pytest.mark.one_line(3008)
+def test_both_compile_at_once_and_the_master_targets_by_the_daemons(master, minion):
+    master.deploy("run.sls", {"refresh": {"saltutil.refresh_pillar": []}})
+    start, *gates = (master.relay.hold() for _ in range(3))
+    start.open()
+    before, job = master.compiles(), minion.begin("state.apply", "run")
+    for gate in gates:
+        gate.reached()
+    master.relay.open_gates()
+    job.value()
+    assert master.compiles() - before == 3
+
+    # This run's pillar is not the daemon's, which only the compiled result shows.
+    master.write("app.sls", "asker: {{ 'job' if opts.saltenv else 'daemon' }}", tree="pillar")
+    before = master.compiles()
+    minion.call("state.apply", "run")
+    assert master.compiles() - before == 4
+    assert minion.matches("I", "asker:daemon")
+
+
+@pytest.mark.one_line(3008)
+def test_echoed_grains_are_no_change_and_ext_pillar_sees_the_override(lab, route, own):
+    master = route.master(pillar_opts=True, ext_pillar=[{"derive": []}])
+    master.write("pillar/derive.py", FROM_OVERRIDE, tree="code")
+    master.configure(module_dirs=[str(master.path(tree="code"))])
+    states = {"refresh": {"saltutil.refresh_pillar": []}, "read": run("probe.pillar", "derived")}
+    master.write("run.sls", states)
+    minion = own.minion(route.started(master))
+    minion.call("saltutil.refresh_pillar", wait=True)
+    result = by_id(minion.call("state.apply", "run", pillar={"token": "one-off"}))
+    assert (result["refresh"]["changes"], returned(result["read"])) == ({}, "one-off")
+    assert by_id(minion.call("state.apply", "run"))["refresh"]["changes"] == {}
+    assert not any(minion.salt_call("saltutil.pending").value().values())

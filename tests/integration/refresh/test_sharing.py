@@ -106,3 +106,70 @@ def test_a_job_waits_for_a_busy_hook_of_another_build_to_give_way(master, own):
     gate.open()
     assert job.value() is True
     assert minion.call("saltutil.hook_status")["hook"]["release"] == "9.0.0"
+
+
+@pytest.mark.main
+def test_an_earlier_refresh_does_not_answer_for_ours(master, minion):
+    minion.call("saltutil.refresh_pillar", wait=True)
+    master.pillar(value="old")
+    earlier, ours = master.relay.hold(), master.relay.hold()
+    minion.call("saltutil.refresh_pillar")
+    earlier.reached()
+    master.pillar(value="new")
+    job = minion.begin("saltutil.refresh_pillar", wait=True)
+    ours.reached()  # the hook gives up on the earlier one after its patience
+    earlier.open()
+    until(lambda: minion.call("probe.pillar", "value") == "old")
+    assert minion.call("test.ping") and not job.done()
+    ours.open()
+    assert job.value() is True
+    assert minion.call("probe.pillar", "value") == "new"
+
+
+@pytest.mark.parametrize(
+    "hooked",
+    [pytest.param(True, marks=pytest.mark.one_line(3007)), False],
+    ids=["queued", "before-the-hook"],
+)
+def test_an_older_slower_refresh_cannot_undo_ours(master, own, hooked):
+    minion = own.minion(master)
+    if hooked:
+        minion.call("saltutil.refresh_pillar", wait=True)
+    master.pillar(value="old")
+    older = master.relay.hold()
+    minion.call("saltutil.refresh_pillar")
+    older.reached()
+    master.pillar(value="new")
+    assert minion.call("saltutil.refresh_pillar", wait=True) is True
+    before = master.compiles()
+    older.open()
+
+    def settled():
+        return (
+            "dropped a late pillar" in minion.log() or minion.call("probe.pillar", "value") != "new"
+        )
+
+    until(settled)
+    assert minion.call("probe.pillar", "value") == "new"
+    until(lambda: master.compiles() > before, "the compile that repairs the master's caches")
+
+
+@pytest.mark.file_roots
+@pytest.mark.one_line(3008)
+def test_callers_share_the_next_compile(master, own):
+    minion = own.minion(master)
+    # On a busy machine, the queue would give up on the first refresh before all have asked.
+    with open(minion.extmods / "modules/_saltutil_daemon_connection.py", "a") as queue:
+        queue.write("PATIENCE = 600")
+    minion.call("saltutil.refresh_pillar", wait=True)
+    gate, before = master.relay.hold(), master.compiles()
+    minion.call("saltutil.refresh_pillar")
+    gate.reached()
+    master.pillar(value="shared")
+    minion.call(["saltutil.refresh_pillar"] * 8, *[[]] * 8)
+    job = minion.begin("saltutil.refresh_pillar", wait=True)
+    until(lambda: job.done() or minion.waiting() == 10)
+    gate.open()
+    assert job.value() is True
+    assert minion.call("probe.pillar", "value") == "shared"
+    assert master.compiles() - before == 2  # Stock Salt: ten.

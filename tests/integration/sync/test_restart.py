@@ -1,8 +1,14 @@
 """What only a restart can make live is named, and fails a call that expects it."""
 
+import pathlib
+import shutil
+import subprocess
+import sysconfig
+
 import pytest
 
 from tests.lab import until
+from tests.lab.daemons import write
 from tests.lab.proxies import started_proxy
 
 ENGINE = "import time, pulse\ndef start():\n    time.sleep({})"
@@ -14,6 +20,11 @@ PROXY = """
     def shutdown(opts): pass
     def ping(): return MODEL
     """
+EXTENSION = """
+#include <Python.h>
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "native", "%s", -1};
+PyMODINIT_FUNC PyInit_native(void) { return PyModule_Create(&module); }
+"""
 
 
 @pytest.mark.main
@@ -61,3 +72,25 @@ def test_a_proxys_connection_module(lab, route, master, own):
     for _ in range(2):
         assert proxy.call("saltutil.sync_all", details=True)["needs_restart"] == ["proxy.box"]
     assert proxy.call("test.ping") == "x1"
+
+
+@pytest.mark.one_line(3007)
+def test_a_replaced_c_extension_needs_a_restart(master, own, tmp_path):
+    include = pathlib.Path(sysconfig.get_path("include"))
+    if not shutil.which("cc") or not (include / "Python.h").exists():
+        pytest.skip("needs a C compiler and Python's headers")
+
+    def build(version):
+        source = write(tmp_path / "native.c", EXTENSION % version)
+        target = master.write("_utils/native.so", "")
+        subprocess.run(["cc", "-shared", "-fPIC", f"-I{include}", source, "-o", target], check=True)
+        master.clear_list_cache()
+
+    master.write("_grains/g.py", "import native\ndef g(): return {'g': native.__doc__}")
+    build("one")
+    minion = own.minion(master)
+    minion.call("saltutil.sync_all", wait=True)
+    assert minion.call("probe.grain", "g") == "one"
+    build("two")
+    error = minion.fail("saltutil.sync_all", wait=True)
+    assert "_utils/native.so in a running process: the minion needs a restart" in error

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lab import until
+from tests.lab import SALT_LINE, until
 from tests.lab.daemons import write
 from tests.lab.states import by_id, edit, returned, run
 
@@ -52,6 +52,26 @@ def test_a_broken_pillar_changes_nothing(resync, master, minion):
     master.pillar(value="mended")
     minion.call("saltutil.refresh_pillar")
     assert (kept(minion), minion.call("probe.grain", "rack")) == ({}, "r1")
+
+
+@pytest.mark.one_line(3008)
+def test_grains_that_cannot_be_read_fail_the_call(resync, master, minion):
+    static = minion.conf / "grains"
+    static.write_text("role: db\nrack: r1: r2\n")
+    error = minion.fail("saltutil.refresh_grains", wait=True)
+    assert f"the grains could not be read: {static} is not valid YAML near line 2" in error
+    static.write_text("role:db")
+    assert "does not hold 'name: value' pairs" in minion.fail("probe.around", "refresh_grains", "a")
+    static.write_text("role: db\nrole: web")  # which only 3008 accepts
+    master.deploy("_grains/role.py", "def helper(key): return key")
+    accepted = minion.begin("saltutil.sync_grains", wait=True).result().ok
+    assert accepted == (minion.call("probe.grain", "role") == "web") == (SALT_LINE >= 3008)
+    static.write_text("# none")
+    master.write("_grains/role.py", "def role(): raise OSError('offline')")
+    cause = "the custom grain role.role raised"
+    assert cause in minion.fail("saltutil.sync_grains", wait=True)
+    minion.call("saltutil.sync_grains", refresh=False)
+    assert minion.call("saltutil.refresh_grains", wait=True) is True
 
 
 @pytest.mark.one_line(3007)
@@ -104,22 +124,6 @@ def test_a_grains_file_that_breaks_while_the_grains_are_read(master, own, tmp_pa
     write(broken, "colour: [teal")
     assert "is not valid YAML" in minion.fail("saltutil.refresh_grains", wait=True)
     assert minion.call("probe.grain", "colour") == "teal"
-
-
-@pytest.mark.one_line(3006)
-def test_a_grains_module_that_stops_importing_has_lost_its_grains(resync, master, minion):
-    master.write("_grains/elsewhere.py", "import only_on_other_machines")
-    master.deploy("_grains/rack.py", "def rack(): return {'rack': 'r7'}")
-    minion.call("saltutil.sync_all", wait=True)
-    master.write("_grains/rack.py", "import x\ndef rack(): return {'rack': 'r7'}")
-    cause = "the grains could not be read: _grains/rack.py fails to import: No module named 'x'"
-    assert cause in minion.fail("saltutil.sync_all", wait=True)
-    assert minion.call("probe.grain", "rack") == "r7"
-    minion.call("saltutil.sync_grains")
-    until(lambda: minion.call("probe.grain", "rack") is None)
-    # The loss was accepted, and the note that rack.py once gave that grain is no reason to refuse.
-    details = minion.call("saltutil.sync_all", wait=True, details=True)
-    assert details["not_loaded"]["grains.rack"] == "No module named 'x'"
 
 
 @pytest.mark.one_line(3008)
@@ -183,57 +187,6 @@ def test_grains_that_each_job_rereads_are_not_said_to_be_kept(master, own):
     assert kept(minion) == {}
 
 
-@pytest.mark.one_line(3008)
-def test_a_grain_that_cannot_be_sent_is_named(resync, master, minion):
-    master.deploy("_grains/odd.py", "def odd(): return {'handle': object()}")
-    assert "the grain handle holds a value" in minion.fail("saltutil.sync_all", wait=True)
-
-
-def flaky(countdown):
-    """Return an expression that is true at first, and false once the file *countdown* runs out."""
-    path = f"__import__('pathlib').Path({str(countdown)!r})"
-    return f"(lambda p: not p.exists() or p.write_text(p.read_text()[1:]))({path})"
-
-
-@pytest.mark.one_line(3006)
-def test_the_old_files_come_back_if_the_daemon_keeps_its_data(resync, master, minion, tmp_path):
-    answers = tmp_path / "answers"
-    flaky_grain = tmp_path / "grain"
-
-    def push(version):
-        master.write("_utils/kit.py", f"V = {version}")
-        master.write("_modules/app.py", f"import kit\ndef v(): return [kit.V, {version}]")
-        grain = f"import kit\ndef g(): return {flaky(flaky_grain)} and {{'g': kit.V}} or 1 / 0"
-        master.deploy("_grains/g.py", grain)
-
-    def live():
-        seen = minion.call(["app.v", "probe.grain", "probe.pillar"], [], ["g"], ["password"])
-        return list(map(seen.get, ["app.v", "probe.grain", "probe.pillar"]))
-
-    def source(on_failure):
-        code = f"#!py\ndef run(): return {flaky(answers)} and {{'password': 'p'}} or {on_failure}"
-        master.write("app.sls", code, tree="pillar")
-
-    source("1 / 0")
-    push(1)
-    minion.call("saltutil.sync_all", wait=True)
-    push(2)
-    master.write("_states/added.py", "")
-    for countdown, function in ((answers, "sync_all"), (flaky_grain, "sync_utils")):
-        countdown.write_text("..")  # It answers the trial, and nobody after that.
-        assert "nothing was installed" in minion.fail(f"saltutil.{function}", wait=True)
-        countdown.unlink()
-        assert live() == [[1, 1], 1, "p"]
-        assert not (minion.extmods / "states/added.py").exists()
-
-    # This source fails without an error, first for the daemon alone and then for the trial too.
-    source("{}")
-    arguments = {"expect": "I@password:*", "timeout": 2 * minion.ample_timeout()}
-    answers.write_text("..")
-    assert "still unmet: I@password:*" in minion.fail("saltutil.sync_all", **arguments)
-    assert live() == [[1, 1], 1, "p"]
-
-
 @pytest.mark.one_line(3007)
 def test_an_unmet_expect_keeps_the_data_although_no_file_changes(resync, master, minion):
     master.pillar(password="p")
@@ -243,17 +196,6 @@ def test_an_unmet_expect_keeps_the_data_although_no_file_changes(resync, master,
     error = minion.fail("saltutil.refresh_pillar", expect="I@password:*", timeout=timeout)
     assert error.endswith("still unmet: I@password:*")
     assert minion.call("match.compound", "I@password:p and not I@other:* and not G@rack:*")
-
-
-@pytest.mark.one_line(3006)
-def test_after_a_timeout_the_error_says_that_the_files_are_installed(resync, master, minion):
-    timeout = 2 * minion.ample_timeout()
-    master.deploy("_modules/app.py", "def v(): return 1")
-    trial, daemon = master.relay.hold(), master.relay.hold()
-    trial.open()
-    job = minion.begin("saltutil.sync_all", wait=True, timeout=timeout)
-    daemon.reached()
-    assert job.error().endswith("may still land. The new files are installed")
 
 
 @pytest.mark.main

@@ -7,18 +7,48 @@ import time
 import pytest
 
 from tests.lab import until
-from tests.lab.fleet import rollout, runner_files
+from tests.lab.modules import rewrite, says
 
 
-def says(word):
-    return f"def says(): return {word!r}"
+@pytest.mark.one_line(3007)
+def test_files_are_replaced_whole_even_within_one_second(resync, master, minion):
+    master.deploy("_modules/tool.py", "def says(): return 1")
+    minion.call("saltutil.sync_modules")
+    synced = minion.extmods / "modules" / "tool.py"
+    assert minion.call("tool.says") == 1
+    synced.chmod(0o640)
+    if os.geteuid() == 0:
+        os.chown(synced, 65534, 65534)
+    before = synced.stat()
+    with synced.open() as reader:
+        master.write("_modules/tool.py", "def says(): return 2")
+        minion.call("saltutil.sync_modules")
+        assert reader.read() == "def says(): return 1"
+    assert minion.call("tool.says") == 2
+    assert (synced.stat().st_uid, synced.stat().st_mode) == (before.st_uid, before.st_mode)
 
 
-def rewrite(path, text):
-    """Change a file as ``cp -p`` does."""
-    before = path.stat()
-    path.write_text(text)
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+@pytest.mark.one_line(3007)
+def test_a_local_error_spoils_only_its_own_module_type(resync, master, minion):
+    master.deploy("_modules/blocked.py", "")
+    master.deploy("_states/later.py", "")
+    (minion.extmods / "modules/blocked.py").mkdir()
+    result = minion.call("saltutil.sync_all", extmod_blacklist={"beacons": None, "states": None})
+    assert (result["modules"], result["states"]) == ([], ["states.later"])
+    assert "could not sync _modules" in minion.fail("saltutil.sync_all", wait=True)
+    (minion.extmods / "modules/blocked.py").rmdir()
+
+
+@pytest.mark.one_line(3007)
+def test_editors_droppings_and_a_trailing_comma_do_no_harm(resync, master, minion):
+    master.deploy("_modules/._tool.py", "\0\5")
+    link = master.path("_modules/.#tool.py")
+    link.symlink_to("nowhere")
+    master.clear_list_cache()
+    try:
+        assert minion.call("saltutil.sync_modules", "base,", wait=True) == ["modules.._tool"]
+    finally:
+        link.unlink()
 
 
 @pytest.mark.one_line(3007)
@@ -96,16 +126,3 @@ def test_a_note_spares_reading_the_files_and_decides_nothing(resync, master, min
     (note,) = minion.extmods.parent.glob("saltutil-wait-served-*")
     note.write_text("{")
     assert sync()[0] == ["modules.tool"]
-
-
-@pytest.mark.one_line(3006)
-def test_a_rollout_sees_a_change_that_keeps_the_time(own):
-    master = own.master(relay=False)
-    path = master.write("_modules/tool.py", says("one"))
-    master.serve(runner_files())
-    master.command("salt_run", "saltutil.sync_runners").value()
-    minion = own.minion(master)
-    rollout(master, "*").value()
-    rewrite(path, says("two"))
-    assert rollout(master, "*").value()["master"]["synced"] == ["modules.tool"]
-    assert minion.call("tool.says") == "two"
