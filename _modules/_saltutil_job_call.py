@@ -46,8 +46,10 @@ def run(invocation: Invocation) -> object:
         if settings.notify:
             cause = failure.public if failure else f"an unexpected {type(exc).__name__}"
             notify_master(invocation, job, cause)
-        if failure is None or not (settings.wait or settings.notify):
+        if failure is None or not (settings.wait or settings.notify or settings.guards):
             raise
+        if job.caller.choice:
+            return job.caller.choice.fail(failure.public)
         # A rollout passes the text on to its result and its events.
         if settings.served is not None:
             raise CommandExecutionError(failure.public) from exc

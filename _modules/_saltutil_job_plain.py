@@ -14,7 +14,7 @@ from ._saltutil_core_data import EventData
 from ._saltutil_core_deadline import Deadline
 from ._saltutil_core_faults import Failure
 from ._saltutil_core_protocol import Request
-from ._saltutil_job_guard import reason_to_refuse
+from ._saltutil_job_guard import refuse_a_bad_push
 from ._saltutil_job_plan import CallPlan, joined
 from ._saltutil_job_refresh import Job
 from ._saltutil_job_wait import find_daemon
@@ -33,7 +33,6 @@ _MAX_PLANS = 5
 class _Synced(NamedTuple):
     plan: CallPlan  # The last one.
     result: object
-    refusal: str | None = None
 
 
 def run_plain(invocation: Invocation, job: Job) -> object:
@@ -41,12 +40,9 @@ def run_plain(invocation: Invocation, job: Job) -> object:
     settings = invocation.settings
     events: dict[str, EventData] = {}
     try:
-        plan, result, refusal = _sync(invocation, job, events)
-        cause = refusal or Failure(plan.faults).public or None
-        if refusal:
-            log.error("saltutil.%s keeps the last good modules: %s", invocation.name, refusal)
-            events.clear()  # The pillar of this push may need its modules.
-        elif cause:
+        plan, result = _sync(invocation, job, events)
+        cause = Failure(plan.faults).public or None
+        if cause:
             log.error("saltutil.%s deleted nothing: %s", invocation.name, cause)
         elif settings.notify:
             try:
@@ -56,6 +52,10 @@ def run_plain(invocation: Invocation, job: Job) -> object:
             except CommandExecutionError as exc:
                 cause = str(exc)
                 log.error("saltutil.%s cannot follow the refresh: %s", invocation.name, cause)
+        if settings.keep and settings.forces and events:
+            # The hook would keep the last good grains and pillar through Salt's own events.
+            forced = {**plan.request(), "keep": False, "notify": None}
+            events[protocol.REQUEST] = protocol.stamped(forced, "")
     finally:
         # Also after an error: whatever was synced should get loaded, as with stock Salt.
         if events and not fire(invocation.opts, events.items()):
@@ -80,16 +80,16 @@ def _sync(invocation: Invocation, job: Job, events: dict[str, EventData]) -> _Sy
                     continue
                 result = joined(result, plan.result)
                 planned = set(plan.sync.synced)
-                if refusal := reason_to_refuse(invocation, job, plan):
-                    return _Synced(plan, _without(result, planned), refusal)
+                refuse_a_bad_push(invocation, job, plan)
+                events.update(plan.events)
                 plan.sync.install()
                 plan.note_success()
                 return _Synced(plan, _without(result, planned.difference(plan.sync.synced)))
             except Overtaken:
                 log.debug("Another sync came first. Planning saltutil.%s again", invocation.name)
-            finally:
-                events.update(plan.events)
     plan.sync.errors.append("other syncs on this minion kept changing its modules")
+    refuse_a_bad_push(invocation, job, plan)
+    events.update(plan.events)
     return _Synced(plan, _without(joined(result, plan.result), plan.sync.synced))
 
 
@@ -105,6 +105,8 @@ def _make(invocation: Invocation, plan: CallPlan) -> None:
 def _hand_over(invocation: Invocation, job: Job, request: Request) -> bool:
     """Leave the refresh, and telling the master, to the hook. False if it is not needed."""
     request["notify"] = f"saltutil.{invocation.name}"
+    if invocation.settings.forces:
+        request["keep"] = False
     if not request["steps"]:
         return False
     if invocation.settings.on_loop:  # Loading saltutil.py here has installed the hook.

@@ -33,7 +33,7 @@ from ._saltutil_sync_baseline import (
     write_record,
 )
 from ._saltutil_sync_engine import Sync
-from ._saltutil_sync_refusal import clear_refusal
+from ._saltutil_sync_refusal import clear_refusal, note_guard
 from ._saltutil_sync_source import sees_file_server
 from ._saltutil_sync_stock import StockSync
 from ._saltutil_sync_verdict import Baseline
@@ -79,7 +79,7 @@ class CallPlan:
         self.sync.wanted = wanted
         self.sync.source.trusts_helpers_digest = caller.choice is not None
         # Salt's own sync leaves no chance to judge a push before it is in place.
-        self.is_guarded = bool(settings.keep) and invocation.syncs and not self.is_stocks
+        self.is_guarded = settings.guards and invocation.syncs and not self.is_stocks
         self._is_recorded = settings.served is not None and not settings.stock_sync
         self.lacks_record = False  # It is a rollout's sync, on a minion that should have one.
         self.unlisted: list[str] = []  # More that is wanted, and served. The plan lacks it.
@@ -88,6 +88,7 @@ class CallPlan:
     def open(self) -> None:
         """Get ready to plan. This part is not for a thread that may be left behind."""
         if self._invocation.syncs and not self.is_stocks:
+            note_guard(self._invocation.opts, bool(self._invocation.settings.keep))
             self.sync.workspace.open()
         if self.is_guarded or (self._invocation.syncs and self._invocation.settings.wait):
             self._held = list(live_files(self.sync.workspace.folder))

@@ -284,9 +284,8 @@ class WaitingCall(contextlib.ExitStack):
             sequel.append("Fix each file that is named, or leave it out with extmod_blacklist")
         if "file" in kinds and len(plan.sync.forms) == 1:
             sequel.append("If the push changes other module types too, use sync_all")
-        # A plain sync would fail too on any other cause, or if it is guarded. And a rollout has
-        # no plain form.
-        if kinds <= {"file", "pillar"} and not plan.is_guarded and self._settings.served is None:
+        # A plain sync would fail too on any other cause. And a rollout has no plain form.
+        if kinds <= {"file", "pillar"} and self._settings.served is None:
             sequel.append("To install it regardless, use wait=False")
         return Failure(faults, sequel)
 

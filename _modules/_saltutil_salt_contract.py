@@ -147,7 +147,8 @@ SYNC = Capability(
         "salt.state:HighState.__init__": "initial_pillar= client",
         "salt.state:BaseHighState.get_top": "get_tops",
         "salt.state:BaseHighState.top_matches": "",
-        "salt.state:BaseHighState.call_highstate": "whitelist load_dynamic matches_whitelist",
+        "salt.state:BaseHighState.call_highstate": "whitelist load_dynamic matches_whitelist "
+        "render_highstate",
     },
 )
 TRIAL = Capability(

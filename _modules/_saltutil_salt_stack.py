@@ -49,6 +49,14 @@ class Choice(NamedTuple):
     environments: Collection[str]
     whitelist: object
 
+    def fail(self, cause: str) -> dict[str, list[str]]:
+        """End the highstate as an SLS that does not render would. Return its sync's result.
+
+        An exception would not do: in a job of several functions, Salt gives that no return code.
+        """
+        self.highstate.render_highstate = lambda *args, **kwargs: ({}, [cause])
+        return {"grains": []}
+
 
 class Scope:
     """A part of the job with a pillar of its own: a state run, or all that is outside one."""

@@ -31,6 +31,7 @@ from ._saltutil_core_faults import Failure, Fault, syntax_error
 from ._saltutil_core_files import (
     SUFFIXES,
     code_stamp,
+    file_hash,
     live_files,
     loaded_as,
     loaders_folder,
@@ -39,6 +40,7 @@ from ._saltutil_core_files import (
 from ._saltutil_core_notes import read_note, write_note
 from ._saltutil_core_reading import Reading
 from ._saltutil_salt_grains import READING_GRAINS, SOURCES, read_grains
+from ._saltutil_salt_self_check import own_faults
 from ._saltutil_salt_tree import Tree
 from ._saltutil_salt_trial import NOT_FOR_MINIONS, Module, Trial, try_loading
 from ._saltutil_sync_examine import examine
@@ -162,6 +164,10 @@ class Candidate:
     def judge(self, question: Question) -> Verdict:
         """Answer *question*. This changes nothing, and raises only at the deadline."""
         try:
+            if self._changes_our_own_files():
+                faults = self.tree.run(own_faults, waiting_for="the new saltutil-wait to load")
+                if faults:
+                    return Verdict(faults)
             if self.tree.lacks_proxy and question.grains is None:
                 question = question._replace(grains=self._grains_with_proxy(question))
             return self._judge(question)
@@ -183,6 +189,15 @@ class Candidate:
             key = _note_key(stamp or self._stamp)
             write_note(self._opts, "loaded", {key: sorted(proven | self._proven)})
 
+    def _changes_our_own_files(self) -> bool:
+        def ours(folder: str) -> dict[str, str | None]:
+            paths = [path for path in live_files(folder) if "saltutil" in path]
+            return {path: file_hash(os.path.join(folder, path), "sha256") for path in paths}
+
+        if self.tree.folder == self.baseline.folder:
+            return False
+        return ours(self.tree.folder) != ours(self.baseline.folder)
+
     def _judge(self, question: Question) -> Verdict:
         modules = self.untried(question.forms, question.names)
         # Step 1 stands apart only where it can spare a compile.
@@ -197,7 +212,7 @@ class Candidate:
         settled = {name: trial for name, trial in first.trials.items() if not trial.reads}
         certain = {name: trial for name, trial in settled.items() if trial.is_final}
         if self._weighed(first._replace(trials=certain), question).faults:
-            return self._weighed(first._replace(trials=settled, is_certain=True), question)
+            return self._weighed(first._replace(trials=settled), question)
 
         unmet = self._modules.unmet(question.names, first.trials)
         has_new_grains = differs("grains", self._opts["grains"], first.reading.grains)

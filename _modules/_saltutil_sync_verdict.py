@@ -58,7 +58,6 @@ class Verdict(NamedTuple):
     newly_not_loaded: Sequence[str] = ()
     reading: Reading = Reading({})
     has_new_data: bool = True  # False only if it was seen to be that which the minion holds.
-    is_certain: bool = False  # It is a refusal that no pillar could change.
 
     @property
     def broken(self) -> list[str]:

@@ -378,6 +378,7 @@ class Settings(NamedTuple):
     notify: bool
     expect: List[str]
     keep: Optional[bool]  # The saltutil.keep_last_good option.
+    forces: bool  # It was given wait=False, which takes a push as it is, whatever that option says.
     stock_sync: bool
     refresh: Optional[bool]  # Whether stock is to refresh. None where it does not by default.
     served: Optional[Mapping[str, str]]  # By saltenv, the digests of a rollout. None outside one.
@@ -385,6 +386,11 @@ class Settings(NamedTuple):
     on_loop: bool
     # It has asked for what stock cannot give, so it fails on a Salt that we do not support.
     is_explicit: bool
+
+    @property
+    def guards(self) -> bool:
+        """Tell whether even a sync that does not wait has to judge the push."""
+        return bool(self.keep) and not self.forces
 
 
 class Invocation(NamedTuple):
@@ -453,9 +459,28 @@ def _checked_option(
         return None
 
 
-def _daemons_keep_option(opts: Opts) -> Optional[bool]:
-    value = _option("keep_last_good", opts, opts.get("grains"), opts.get("pillar") or {})
-    return _checked_option("keep_last_good", value, _flag, strict=False)
+def _keep_option(minion_opts: Opts, strict: bool = False) -> Optional[bool]:
+    pillar = minion_opts.get("pillar") or {}
+    value = _option("keep_last_good", minion_opts, minion_opts.get("grains"), pillar)
+    return _checked_option("keep_last_good", value, _flag, strict)
+
+
+def _keep_option_of_the_minion(opts: Opts, strict: bool) -> Optional[bool]:
+    # Not by the job's pillar, or a run with another pillarenv would take the protection away.
+    own = _minions_own_opts(opts)
+    keep = _keep_option(own, strict)
+    # The push may have broken the very pillar file that has the option.
+    if keep is None and "_errors" in (own.get("pillar") or {}) and _was_guarded(opts):
+        return True
+    return keep
+
+
+def _was_guarded(opts: Opts) -> bool:
+    try:
+        return bool(_helper("sync_refusal").was_guarded(opts))
+    except CommandExecutionError as exc:
+        _log.debug("Cannot tell whether this minion was guarded: %s", exc)
+        return False
 
 
 def _settings(opts: Opts, name: str, asked: _Asked, stock_kwargs: Namespace) -> Settings:
@@ -485,7 +510,7 @@ def _settings(opts: Opts, name: str, asked: _Asked, stock_kwargs: Namespace) -> 
     else:
         wait = bool(option("wait", _flag))
         waits_by_option = wait
-    keep = option("keep_last_good", _flag)
+    keep = _keep_option_of_the_minion(opts, strict=asks_to_wait)
     timeout = None
     if asked.timeout is not None:
         timeout = _seconds("timeout", asked.timeout)
@@ -513,6 +538,7 @@ def _settings(opts: Opts, name: str, asked: _Asked, stock_kwargs: Namespace) -> 
         notify=notify,
         expect=[] if expect is None else _helper("core_expect").parse(expect),
         keep=keep,
+        forces=typed_wait is False,
         stock_sync=bool(option("stock_sync", _flag)),
         refresh=_refreshes(name, stock_kwargs),
         served=served,
@@ -540,6 +566,10 @@ def _dispatch(opts: Opts, name: str, asked: _Asked, stock_kwargs: Namespace) -> 
         error = SaltInvocationError(str(exc))
     except CommandExecutionError as exc:
         error = CommandExecutionError(str(exc))
+    # A proxy that did not start could never be sent the fix.
+    if _calling_function().endswith(_START_UP):
+        _log.error("Starting with the modules that this minion has: %s", error)
+        return None
     # Salt gives no return code to a function that raises in a compound job, and "salt" exits 0.
     if _calling_function().endswith("thread_multi_return"):
         __context__["retcode"] = salt.defaults.exitcodes.EX_GENERIC
@@ -550,18 +580,30 @@ def _dispatch(opts: Opts, name: str, asked: _Asked, stock_kwargs: Namespace) -> 
 
 def _call(opts: Opts, name: str, asked: _Asked, stock_kwargs: Namespace) -> object:
     settings = _settings(opts, name, asked, stock_kwargs)
-    if not (settings.wait or settings.notify or name.startswith("sync_")):
-        return _call_stock(name, _without_async(stock_kwargs), {"__opts__": opts})
+    is_ours = settings.wait or settings.notify or (settings.keep and settings.forces)
     # A sync that does not wait is ours too, because it must not delete saltutil-wait.
+    if not is_ours and not name.startswith("sync_"):
+        return _call_stock(name, _without_async(stock_kwargs), {"__opts__": opts})
     try:
         return _call_ours(opts, name, settings, _without_async(stock_kwargs))
     except CommandExecutionError as exc:
-        if settings.is_explicit or not getattr(exc, "is_unsupported", False):
+        if not _may_fall_back(name, settings, exc):
             raise
         _log_fallback(opts, name, settings, exc)
     # With its "async": stock's False blocks too, so a program that relies on it goes on working.
     with _sparing_own_files(opts, name, stock_kwargs.get("extmod_blacklist")):
         return _call_stock(name, stock_kwargs, {"__opts__": opts})
+
+
+def _may_fall_back(name: str, settings: Settings, error: Exception) -> bool:
+    """Tell whether stock's function may do a call that has failed. It neither waits nor judges."""
+    if settings.is_explicit:
+        return False
+    if getattr(error, "is_unsupported", False):
+        return True
+    must_wait = settings.wait and not settings.is_side_effect
+    must_judge = settings.guards and name.startswith("sync_")
+    return isinstance(error, _OurFault) and not must_wait and not must_judge
 
 
 def _log_fallback(opts: Opts, name: str, settings: Settings, cause: Exception) -> None:
@@ -606,9 +648,11 @@ def _call_ours(opts: Opts, name: str, settings: Settings, stock_kwargs: Namespac
         raise
     except Exception as exc:
         _log.exception("saltutil-wait failed in saltutil.%s", name)
-        raise _Unsupported(
-            f"saltutil-wait {__version__} hit an unexpected {type(exc).__name__}; see the "
-            "minion log. It may not support this Salt: upgrade it, or pass wait=False."
+        # The system's words for an error cannot quote pillar. Those of any other may.
+        cause = exc if isinstance(exc, OSError) else "see the minion log"
+        raise _OurFault(
+            f"saltutil-wait {__version__} hit an unexpected {type(exc).__name__}: {cause}. To do "
+            "what stock Salt does, pass wait=False"
         ) from exc
 
 
@@ -630,11 +674,11 @@ _HELPERS = """
     job_refresh job_report job_status job_steps job_wait salt_apply salt_bus salt_contract
     salt_frames salt_grain_files salt_grains salt_host salt_imports salt_loader salt_master
     salt_matchers salt_minion salt_origin salt_overlay salt_pillar salt_release salt_resources
-    salt_stack salt_top salt_tree salt_trial sync_baseline sync_bytecode sync_candidate sync_engine
-    sync_examine sync_install sync_master sync_pillar_use sync_refusal sync_restart sync_rules
-    sync_source sync_stock sync_verdict sync_wanted
+    salt_self_check salt_stack salt_top salt_tree salt_trial sync_baseline sync_bytecode
+    sync_candidate sync_engine sync_examine sync_install sync_master sync_pillar_use sync_refusal
+    sync_restart sync_rules sync_source sync_stock sync_verdict sync_wanted
 """
-_HELPERS_DIGEST = "7599907ba95d2446a9fd13494f970941d5bb26e61fdfc84f70f70a5682285003"
+_HELPERS_DIGEST = "9108090225747b36cb4ec9641c64b0c8652f5cc0039268a858f5b3aeff18d179"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_core_own.py.
 # The state engine's reloads, a highstate's sync, and the one for sync_mods.
 _HOUSEKEEPING = (
@@ -642,6 +686,8 @@ _HOUSEKEEPING = (
     "salt.state.load_dynamic",
     ".int.module.state.sls",  # A daemon's loader puts its master's name before this.
 )
+# The syncs that a proxy makes as it starts, and salt-call for a proxy.
+_START_UP = ("post_master_init", "salt.minion.gen_modules")
 # What stands between a function and the code that has called it.
 _CALL_MACHINERY = re.compile(
     r"salt\.loader\.lazy\..*|contextvars\..*|.*\.executor\..*|salt\.minion\._execute_job_function"
@@ -679,8 +725,12 @@ _NEW_DOC = """
     """
 
 
+class _OurFault(CommandExecutionError):  # type: ignore[misc]
+    """saltutil-wait is damaged, or has met an error that it did not expect."""
+
+
 class _Unsupported(CommandExecutionError):  # type: ignore[misc]
-    """saltutil-wait cannot work here. The helpers' own errors have the same mark."""
+    """saltutil-wait is known not to work here. The helpers' own errors have the same mark."""
 
     is_unsupported = True
 
@@ -772,6 +822,19 @@ def _daemon_loop() -> Any:
             if hasattr(owner, "minions"):
                 return owner
     return None
+
+
+def _minions_own_opts(opts: Opts) -> Opts:
+    """Return the options of the loader that began this job, with the minion's grains and pillar.
+
+    Those of a state run have the run's pillar, which ``pillarenv`` and ``pillar=`` change.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "_run_as":
+            opts = getattr(frame.f_locals.get("self"), "opts", opts)
+        frame = frame.f_back
+    return opts
 
 
 def _direct_caller() -> Optional[Tuple[str, types.FrameType]]:
@@ -952,11 +1015,15 @@ def _helper(name: str) -> types.ModuleType:
             sys.modules.setdefault(build, package)
         return _import_past_damage(f"{build}._saltutil_{name}", folder)
     except Exception as exc:
-        raise _Unsupported(
-            f"saltutil-wait {__version__} in {folder} is incomplete or broken, or does not support "
-            f"this Salt ({type(exc).__name__}: {exc}). Put every _modules/_saltutil_*.py file of "
-            "the release on the master, take them out of extmod_blacklist, and run "
-            "'saltutil.sync_modules wait=False'."
+        if isinstance(exc, ImportError) and str(exc.name).startswith("salt."):
+            raise _Unsupported(
+                f"saltutil-wait {__version__} does not support this Salt: {exc}. Upgrade it, or "
+                "pass wait=False"
+            ) from exc
+        raise _OurFault(
+            f"saltutil-wait {__version__} in {folder} is incomplete or broken "
+            f"({type(exc).__name__}: {exc}). Install it on the master again, take its files out of "
+            "extmod_blacklist, and run 'saltutil.sync_modules wait=False'."
         ) from exc
 
 
@@ -1057,7 +1124,7 @@ def _hook_the_daemon() -> None:
         # Missing helpers are left to the next job to fetch: the daemon's loop must not block.
         if manager is not None and not _missing_helpers():
             hook = _checked_helper("daemon_hook", manager.opts)
-            hook.install(__version__, __file__, manager, _daemons_keep_option)
+            hook.install(__version__, __file__, manager, _keep_option)
             # Forked jobs inherit the import and the check, and save their time.
             _helper("job_call")
             contract = _helper("salt_contract")

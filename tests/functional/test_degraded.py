@@ -72,7 +72,7 @@ def test_a_file_client_that_has_changed(functions, monkeypatch):
     monkeypatch.setattr(
         salt.fileclient.RemoteClient, "file_list", lambda self, saltenv: file_list(self, saltenv)
     )
-    check(functions, "upgrade it, or pass wait=False")
+    check(functions, "hit an unexpected TypeError.*pass wait=False")
 
 
 def test_a_refresh_that_fires_nothing_is_no_success(functions, monkeypatch):
@@ -148,8 +148,20 @@ def test_a_guarded_sync_takes_no_part_of_a_push_that_it_cannot_take_whole(synced
     write(code / "blocked.py", "")
     (tmp_path / "extmods/modules/blocked.py").mkdir()
     functions = synced(saltutil={"keep_last_good": True})
-    assert functions["saltutil.sync_modules"]("base") == []
+    with pytest.raises(CommandExecutionError, match="nothing was installed"):
+        functions["saltutil.sync_modules"]("base")
+    assert not (tmp_path / "extmods/modules/app.py").exists()
     assert "blocked.py is a folder" in functions["saltutil.hook_status"]()["refused"]["cause"]
+
+
+@pytest.mark.parametrize("option", ["wait", "keep_last_good"])
+def test_an_error_of_ours_fails_a_call_that_an_option_protects(synced, code, monkeypatch, option):
+    write(code / "app.py", "PORT = undefined")
+    monkeypatch.setattr(os, "fork", lambda: 1 / 0)
+    sync = synced(saltutil={option: True})["saltutil.sync_modules"]
+    with pytest.raises(CommandExecutionError, match="unexpected ZeroDivisionError"):
+        sync("base")
+    assert sync("base", wait=False) == ["modules.app"]
 
 
 def test_a_sync_whose_staged_files_another_has_taken_away_plans_again(synced, code, monkeypatch):

@@ -62,6 +62,7 @@ class World:
         opts = {"master": "m", "master_uri": "tcp://m", "file_client": "remote"}
         opts["extension_modules"] = "extmods"
         given = Settings(**{**defaults, **settings})
+        self.job.caller.choice = None
         return call.run(Invocation("sync_all", given, None, opts, {}, {}, {}, None))
 
     def _job(self, opts, proxy, deadline):
