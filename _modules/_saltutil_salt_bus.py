@@ -202,7 +202,14 @@ def _address(opts: Opts) -> str | tuple[str, int]:
     return uri
 
 
+def _sees_processes() -> bool:
+    """In a chroot without /proc, every process would look dead."""
+    return sys.platform != "linux" or os.path.exists("/proc/self")
+
+
 def _running(pid: int) -> psutil.Process | None:
+    if not _sees_processes():
+        return None
     import psutil  # Salt requires it, but salt-ssh does not ship it.
 
     try:
@@ -235,7 +242,7 @@ def _connect(address: str | tuple[str, int]) -> socket.socket:
 
 def _listener_pid(sock: socket.socket) -> int:
     """Return the pid that listens behind a Unix socket, or 0 where the system does not tell."""
-    if sys.platform != "linux" or sock.family != socket.AF_UNIX:
+    if sys.platform != "linux" or sock.family != socket.AF_UNIX or not _sees_processes():
         return 0
     credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
     pid: int = struct.unpack("3i", credentials)[0]

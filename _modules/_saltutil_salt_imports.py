@@ -1,44 +1,52 @@
 """Renew what no refresh of Salt's does: plain imports, and names that are gone.
 
 Salt's loader runs a module's file again at each refresh. But if that file says ``import kit``,
-Python hands it the ``_utils/kit.py`` that the daemon imported long ago. And because the loader runs
-the new source in the old module object, a function that was deleted from the file lives on.
+Python hands it the ``_utils/kit.py`` that the process imported long ago.
 
-Importing everything anew would lose whatever such a module keeps, such as a connection. So only
-those are renewed that have changed, or that import one which has. A *unit* is one file or package
-at the top of a synced folder, such as ``utils/kit``.
+The rule: a synced module is imported anew if its files have been written since this process last
+looked, if a library that it did without can be found now, or if it imports a module for which one
+of these holds. Before the first look, the start of the process counts as the last one. Every other
+module stays, and so does whatever it keeps, such as a connection. If the new import raises, the old
+module stays in use, and the caller is told so unless nothing shows that the two differ.
+
+A *unit* is one file or package at the top of a synced folder, such as ``utils/kit``. It is renewed
+as a whole. Paths are relative to ``extension_modules``, as in ``utils/kit/part.py``.
 """
 
 from __future__ import annotations
 
 import ast
-import contextlib
+import collections
 import importlib
+import importlib.machinery
 import importlib.util
 import inspect
 import logging
 import os
 import pathlib
 import re
+import site
 import symtable
 import sys
+import types
 import zipimport
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import salt.config
-import salt.loader
 from salt.loader.lazy import LOADED_BASE_NAME
 
-from . import _saltutil_salt_origin as origin
 from ._saltutil_core_data import Opts
-from ._saltutil_core_files import code_files
+from ._saltutil_core_files import code_files, form_of
 
 log = logging.getLogger(__name__)
 
-# For each top-level name in each folder, such as "utils/kit", the size and time of its files.
-Versions = dict[str, set[tuple[str, int, int]]]
+Members = dict[str, Any]  # The globals of a module.
+Versions = dict[str, set[tuple[str, int, int]]]  # By unit, the path, size and time of each file.
 
+# Stands for the name of an import that the source does not show.
+ANYTHING = "*"
+_IMPORT_FUNCTIONS = ("import_module", "__import__", "find_spec")
 # Besides public functions, what Salt's loader looks for in a module.
 _LOADER_NAMES = (
     "__all__",
@@ -51,46 +59,54 @@ _LOADER_NAMES = (
     "__virtual_aliases__",
     "__virtualname__",
 )
+_MAKES_NAMES = re.compile(r"\bimport\s*\*|\b(exec|globals|locals|setattr|vars)\(")
 # Our helpers and the runner's. A new build has a package of a new name, so none needs renewing.
 _OUR_PACKAGES = ("_saltutil_wait_", "_saltutil_rollout_")
-_ANYTHING = "*"
-_IMPORT_FUNCTIONS = ("import_module", "__import__")
-# The files of one sync arrive within this many seconds, before any of them is imported.
-_ONE_INSTALL = 0.5
-_MAKES_NAMES = re.compile(r"\bimport\s*\*|\b(exec|globals|locals|setattr|vars)\(")
-# Per folder of synced code, what it held when this process last renewed its imports from it.
-_renewed: dict[str, Versions] = {}
+# The clock that stamps files moves in ticks, so it is up to this many seconds behind.
+_TICK = 0.01
+
+# Salt imports logging before any synced code. A forked job inherits this time with the imports.
+_RECORD = logging.makeLogRecord({})
+_PYTHON_STARTED = _RECORD.created - _RECORD.relativeCreated / 1000
+
+# What the last look has found: in each extension_modules, and in each folder of libraries.
+_synced_seen: dict[str, Versions] = {}
+_libraries_seen: dict[str, float] = {}
+
+
+# The rule.
 
 
 def renew_imports(opts: Opts) -> str | None:
-    """Bring this process up to the synced code on disk. Say so if a module has to stay old."""
+    """Bring this process up to the code on disk. Say so if a module has to stay old."""
     # Salt does this as it starts, but only for a folder that exists by then.
     salt.config.insert_system_path(opts, opts["utils_dirs"])
     folder = os.path.join(opts["extension_modules"], "")
+    before = _synced_seen.get(folder)
     now = _versions(folder)
-    before = _renewed.get(folder)
-    if now == before:
+    has_new_libraries = _take_in_new_libraries(folder)
+    if now == before and not has_new_libraries:  # The daemon's loop waits for no more than this.
         return None
-    _forget_listings(folder)
-    stale = _with_importers(folder, _outdated(folder))
-    changed = _changed(before, now) if before is not None else _written_since_start(folder)
-    for name, members in _imports_from(folder).items():
-        unit = _unit(folder, members)
-        if "__salt_loader__" in members:
-            # Our own public names are not spelled out in our source.
-            if unit in changed and unit != "modules/saltutil":
-                _drop_removed_names(members, folder)
-        elif _is_loaders(name) and unit in stale:  # It is part of a package that Salt loads.
-            _unimport(name)
 
-    errors = _import_again(folder, stale)
-    stuck = sorted(errors)
-    # With no files, they differ from the folder at the next call, which therefore tries again.
-    _renewed[folder] = {**now, **{unit: set() for unit in stuck}}
-    if not stuck:
+    _forget_listings(folder)
+    changed = _written_since_start(folder) if before is None else _changed(before, now)
+    lacking = set(_lacking_a_library(folder)) if has_new_libraries else set()
+    stale = _with_imported_importers(folder, changed | lacking)
+    # A file that this process has not seen before may have come before its import, as it does at a
+    # minion's first sync. Python does not record which version of a file it has imported.
+    unseen = changed.difference(before or ())
+    in_doubt = unseen.difference(_visibly_changed(folder, unseen))
+    surely_stale = _with_imported_importers(folder, (changed - in_doubt) | lacking)
+
+    _renew_for_salts_loader(folder, changed, stale)
+    errors = _import_again(folder, stale, surely_stale)
+    # With no files, they differ from the folder at the next look, which therefore tries again.
+    _synced_seen[folder] = {**now, **{unit: set() for unit in errors}}
+    if not errors:
         return None
+    unit = min(errors)
     return (
-        f"the old _{stuck[0]} stays in use, because the new one raises {errors[stuck[0]]}. "
+        f"the old _{unit} stays in use, because the new one raises {errors[unit]}. "
         "If it can run only once in a process, the minion needs a restart"
     )
 
@@ -100,20 +116,144 @@ def import_from_now_on(opts: Opts, new: str) -> None:
     renew_imports(opts)
     live = os.path.join(opts["extension_modules"], "")
     # An imported module that is the same in both stays, as it will in the daemon.
-    changed = _changed(_versions(live), _versions(new))
-    stale = _with_importers(live, changed)
-    for name, members in _imports_from(live).items():
-        if _is_loaders(name) or _unit(live, members) in stale:
+    stale = _with_imported_importers(live, _changed(_versions(live), _versions(new)))
+    for name, path in _modules_from(live).items():
+        if _is_loaders(name) or unit_of(path) in stale:
             _unimport(name)
     _forget_listings(live)
     sys.path[:] = [path.replace(live, new) for path in sys.path]
 
 
+def restart_needed(opts: Opts) -> str | None:
+    """Say so if this process runs an old build of a synced extension, which nothing can unload."""
+    folder = os.path.join(opts["extension_modules"], "")
+    try:
+        maps = os.fsdecode(pathlib.Path("/proc/self/maps").read_bytes())
+    except OSError:  # This is not Linux, or it is a chroot without /proc.
+        imported = {path for path in _modules_from(folder).values() if path.endswith(".so")}
+        replaced = [path for path in imported if _has_replaced_another(folder + path)]
+    else:
+        # A sync replaces a file by renaming, so Linux lists the old one as deleted.
+        real = re.escape(os.path.join(os.path.realpath(folder), ""))
+        deleted = re.findall(rf"{real}(.+) \(deleted\)$", maps, re.MULTILINE)
+        replaced = [path for path in deleted if os.path.exists(folder + path)]
+    if not replaced:
+        return None
+    return f"Python cannot replace _{replaced[0]} in a running process: the minion needs a restart"
+
+
+# Reading imports.
+
+
+class Import(NamedTuple):
+    name: str  # "from a import b" gives "a.b", although b need not be a module.
+    level: int = 0  # The number of leading dots.
+    is_optional: bool = False  # The code may go on without it, as after "try: import a".
+
+
+def read_imports(source: bytes) -> Iterator[Import]:
+    """Yield all that code may import, by a statement or by a call such as ``import_module``."""
+    if b"import" not in source:
+        return
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        yield Import(ANYTHING)
+        return
+    guarded: set[ast.AST] = set()
+    first_arguments: dict[ast.AST, str] = {}
+    for node in ast.walk(tree):  # It comes to a node before the parts of that node.
+        if isinstance(node, (ast.Try, ast.With)):
+            guarded.update(part for statement in node.body for part in ast.walk(statement))
+        elif isinstance(node, ast.Import):
+            yield from (Import(alias.name, 0, node in guarded) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                parts = [part for part in (node.module, alias.name) if part and part != "*"]
+                yield Import(".".join(parts), node.level, node in guarded)
+        elif isinstance(node, ast.Call) and node.args and isinstance(node.args[0], ast.Constant):
+            first_arguments[node.func] = str(node.args[0].value)
+        elif getattr(node, "attr", getattr(node, "id", "")) in _IMPORT_FUNCTIONS:
+            dotted = first_arguments.get(node, ANYTHING)
+            name = dotted.lstrip(".")
+            yield Import(name, len(dotted) - len(name), is_optional=True)
+
+
+def imported_names(source: bytes) -> set[str]:
+    """Return the top-level names that code imports. ``ANYTHING`` may be among them."""
+    return {each.name.partition(".")[0] for each in read_imports(source) if not each.level}
+
+
+def with_importers(
+    folder: str, units: Collection[str], among: Collection[str], if_unclear: bool = False
+) -> set[str]:
+    """Add to *units* those *among* these paths that import one, if only through each other.
+
+    *if_unclear* says whether a file counts that does not show what it imports.
+    """
+    # With a _utils/vault.py, "import vault" means that file, and never _modules/vault.py.
+    taken = {_name_of(unit_of(path)) for path in among if form_of(path) == "utils"}
+    result: set[str] = set()
+    found = set(units)
+    while found:
+        result |= found
+        in_utils = {_name_of(unit) for unit in found if form_of(unit) == "utils"}
+        names = in_utils | (set(map(_name_of, found)) - taken)
+        others = [path for path in among if unit_of(path) not in result]
+        found = {
+            unit_of(path) for path in others if _imports_any(f"{folder}/{path}", names, if_unclear)
+        }
+    return result
+
+
+def unit_of(path: str) -> str:
+    form, _, rest = path.partition("/")
+    first = rest.partition("/")[0]
+    return f"{form}/{first.partition('.')[0]}"
+
+
+def _name_of(unit: str) -> str:
+    return unit.partition("/")[2]
+
+
+def _imports_any(path: str, names: set[str], if_unclear: bool) -> bool:
+    source = _source(path)
+    # Parsing takes a thousand times as long as this look, and the daemon's loop waits for it.
+    if not any(os.fsencode(word) in source for word in (*names, *_IMPORT_FUNCTIONS)):
+        return False
+    imported = imported_names(source)
+    return not imported.isdisjoint(names) or (if_unclear and ANYTHING in imported)
+
+
+def _source(path: str) -> bytes:
+    """Read a file of code. One that has gone, or lies in a zip file, may import anything."""
+    unknown = b"__import__(unknown)"
+    if not path.endswith(".py"):
+        return unknown if path.endswith(".zip") else b""
+    try:
+        return pathlib.Path(path).read_bytes()
+    except OSError:
+        return unknown
+
+
+# What has changed on disk.
+
+
+def last_written(path: str) -> float:
+    """Return a time since which a file or a folder has not changed. For a missing one, it is 0."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return 0
+    # Anybody can set the mtime, and our own install does. Windows has nothing better.
+    return (status.st_mtime if sys.platform == "win32" else status.st_ctime) + _TICK
+
+
 def _versions(folder: str) -> Versions:
     versions: Versions = {}
-    for path, status in code_files(folder):
-        version = path.removeprefix(folder), status.st_size, status.st_mtime_ns
-        versions.setdefault(_unit_of(folder, path), set()).add(version)
+    for full_path, status in code_files(folder):
+        path = _relative(folder, full_path)
+        versions.setdefault(unit_of(path), set()).add((path, status.st_size, status.st_mtime_ns))
     return versions
 
 
@@ -122,213 +262,171 @@ def _changed(before: Versions, now: Versions) -> set[str]:
 
 
 def _written_since_start(folder: str) -> set[str]:
-    written = _write_times(folder)
-    return {_unit_of(folder, path) for path in written if written[path] > origin.PYTHON_STARTED}
+    """Name the units with a file that has been written or deleted while this process ran."""
+    written = [path for path, _ in code_files(folder) if last_written(path) > _PYTHON_STARTED]
+    deleted = [path for path in _modules_from(folder).values() if not os.path.exists(folder + path)]
+    return {unit_of(_relative(folder, path)) for path in written + deleted}
 
 
-def _write_times(folder: str) -> dict[str, float]:
-    times = {}
-    for path, _ in code_files(folder):
-        with contextlib.suppress(FileNotFoundError):  # Another sync has just removed it.
-            times[path] = origin.last_written(path)
-    return times
-
-
-def _outdated(folder: str) -> set[str]:
-    """Name the imported modules for which an import would now find other files."""
-    modules = _imported_modules(folder)
-    written = _write_times(folder)
-    files = {name: origin.file_of(members) for name, members in modules.items()}
-    unused = written.keys() - files.values()
-    outdated = set()
-    for name, path in files.items():
-        if path is None:
+def _visibly_changed(folder: str, units: Collection[str]) -> Iterator[str]:
+    """Yield those of *units* of which something shows that they have changed since their import."""
+    for name, path in plain_imports(folder).items():
+        if unit_of(path) not in units:
             continue
-        unit = _unit_of(folder, path)
-        # It may have looked for a file that has come since, as in "try: import extra".
-        imported = max(origin.import_began(name), written.get(path, 0) + _ONE_INSTALL)
-        newer = {_unit_of(folder, each) for each in unused if written[each] > imported}
-        has_changed = not origin.is_current(name, modules[name]) or unit in newer
-        if has_changed or imports_any(_location(modules[name]), _names_in_utils(newer)):
-            outdated.add(unit)
-    return outdated
+        if _has_replaced_another(folder + path) or not matches_its_file(_members(name)):
+            yield unit_of(path)
 
 
-def _with_importers(folder: str, changed: Collection[str]) -> set[str]:
-    """Add the imported modules that import a changed one. They may hold its old values."""
-    modules = {name: _location(members) for name, members in _imported_modules(folder).items()}
-    units = {name: _unit_of(folder, path) for name, path in modules.items()}
-    stale: set[str] = set()
-    found = set(changed)
-    while found:
-        stale |= found
-        names = _names_in_utils(found)
-        for name, unit in units.items():
-            if unit in found and not _is_loaders(name):
-                names.add(name.partition(".")[0])
-        others = [name for name in modules if units[name] not in stale]
-        found = {units[name] for name in others if imports_any(modules[name], names)}
-    return stale
-
-
-def _names_in_utils(units: Collection[str]) -> set[str]:
-    """Return the names by which any code can import these, as far as they are on the path."""
-    return {unit.removeprefix("utils/") for unit in units if unit.startswith("utils/")}
-
-
-def imports_any(path: str, names: Collection[str], if_unclear: bool = True) -> bool:
-    """Tell whether a file imports one of these top-level names."""
-    if not names or os.path.isdir(path) or path.endswith(".so"):
+def _has_replaced_another(path: str) -> bool:
+    """Our sync dates such a file a second ahead, so that Python does not trust the old bytecode."""
+    if last_written(path) < _PYTHON_STARTED:
         return False
+    status = os.stat(path)
+    return status.st_mtime > status.st_ctime + 0.5
+
+
+def matches_its_file(members: Members) -> bool:
+    """Tell whether a module has the functions and the plain constants of the file on disk."""
+    loader = members.get("__loader__")
+    if not isinstance(loader, importlib.machinery.SourceFileLoader):
+        return True
     try:
-        source = importlib.util.decode_source(pathlib.Path(path).read_bytes())
-        # Parsing takes a thousand times as long as this look, and the daemon's loop waits for it.
-        lines = _import_lines(source)
-        if not any(word in lines for word in (*names, *_IMPORT_FUNCTIONS)):
+        tree = ast.parse(loader.get_data(loader.path))
+        on_disk = set(_code_within(compile(tree, loader.path, "exec", dont_inherit=True)))
+    except (OSError, SyntaxError, ValueError):  # So it was not imported from this.
+        return False
+    classes = [value for value in members.copy().values() if issubclass(type(value), type)]
+    values = [value for each in (members, *map(vars, classes)) for value in list(each.values())]
+    in_memory = [value.__code__ for value in values if type(value) is types.FunctionType]
+    if any(code.co_filename == loader.path and code not in on_disk for code in in_memory):
+        return False
+    names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    assigned = collections.Counter(node.id for node in names if isinstance(node.ctx, ast.Store))
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) and node.name not in members:
             return False
-        imported = _imported_by(source)
-    except (OSError, SyntaxError, ValueError):  # It lies in a zip file, or it has changed.
-        return if_unclear
-    return not imported.isdisjoint(names) or (if_unclear and _ANYTHING in imported)
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant):
+            name = ast.unparse(node.targets[0])
+            # One that is assigned twice may have changed as the module ran.
+            if assigned[name] == 1 and members.get(name) != node.value.value:
+                return False
+    return True
 
 
-def _import_lines(source: str) -> str:
-    lines = source.replace("\\\n", " ").split("\n")
-    return "\n".join(line for line in lines if "import" in line)
+def _code_within(code: types.CodeType) -> Iterator[types.CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield constant
+            yield from _code_within(constant)
 
 
-def _imported_by(source: str) -> set[str]:
-    """Return the top-level names that code imports, or ``_ANYTHING`` where that does not show."""
-    names: set[str] = set()
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            names.update(alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            names.add(str(node.module))
-        elif getattr(node, "attr", getattr(node, "id", "")) in _IMPORT_FUNCTIONS:
-            names.add(_ANYTHING)
-    return {name.partition(".")[0] for name in names}
+# Libraries.
 
 
-def _is_in_use(folder: str, unit: str) -> bool:
-    others = (path for path, _ in code_files(folder) if _unit_of(folder, path) != unit)
-    name = unit.partition("/")[2]
-    return any(imports_any(path, [name], if_unclear=False) for path in others)
+def _take_in_new_libraries(folder: str) -> bool:
+    """Tell whether a library may have been installed since the last look, and let Python see it."""
+    site_folders = site.getsitepackages()
+    if site.ENABLE_USER_SITE:
+        site_folders.append(site.getusersitepackages())
+    has_changed = False
+    for path in {*site_folders, *map(str, sys.path)}:
+        written = last_written(path)
+        is_new = written > _PYTHON_STARTED and written != _libraries_seen.get(path)
+        if not is_new or path.startswith(folder):
+            continue
+        has_changed = True
+        _libraries_seen[path] = written
+        # Only as it starts does Python look for these folders, and follow the .pth files in them.
+        links = [last_written(str(link)) for link in pathlib.Path(path).glob("*.pth")]
+        has_new_link = max(links, default=0) > _PYTHON_STARTED
+        if path in site_folders and (has_new_link or path not in sys.path):
+            site.addsitedir(path)
+    if has_changed:
+        importlib.invalidate_caches()
+    return has_changed
 
 
-def _import_again(folder: str, stale: Collection[str]) -> dict[str, str]:
-    """Replace the *stale* modules. One that raises keeps its old code, as in stock Salt.
+def _lacking_a_library(folder: str) -> Iterator[str]:
+    """Yield the imported units that have gone on without a library which is there now."""
+    imports = plain_imports(folder)
+    # A module moves to the end of sys.modules when its import ends. So all that it got is before
+    # it, and a library that somebody else has imported since then is not.
+    earlier = set(imports)  # Synced modules are no libraries, in whatever order they came.
+    for name in sys.modules.copy():
+        if name in imports:
+            tried = read_imports(_source(folder + imports[name]))
+            optional = [each.name for each in tried if each.is_optional and not each.level]
+            if any(_is_found_now(each, earlier) for each in optional):
+                yield unit_of(imports[name])
+        earlier.add(name)
 
-    Return the name of each one's exception. They go in the order in which their imports ended, so
-    what one of them imports is ready by then.
-    """
-    old: dict[str, dict[str, Any]] = {}
-    for name, members in _imports_from(folder).items():
-        unit = _unit(folder, members)
-        if unit in stale and not _is_loaders(name):
-            old[unit] = {**old.pop(unit, {}), name: sys.modules.pop(name)}
-    errors = {}
-    for unit, modules in old.items():
-        # Salt's loader puts a module's own folder on the path while it loads.
-        beside = os.path.join(folder, unit.partition("/")[0])
-        sys.path.append(beside)
+
+def _is_found_now(name: str, imported: Collection[str]) -> bool:
+    """Look for the first part of a dotted name that is not *imported*. That runs no code."""
+    parts = name.split(".")
+    if parts[0] in sys.stdlib_module_names:
+        return False
+    for count in range(1, len(parts) + 1):
+        module = ".".join(parts[:count])
+        if module in imported:
+            continue
         try:
-            for name, module in modules.items():
-                _import_if_there(name, origin.file_digest(vars(module)))
-        except (Exception, SystemExit) as exc:
-            if not _is_in_use(folder, unit):
-                log.warning("Dropping _%s: it raises %s, and is unused", unit, type(exc).__name__)
-                continue
-            log.warning("Keeping the imported _%s: it raises %s", unit, type(exc).__name__)
-            errors[unit] = type(exc).__name__
-            sys.modules.update(modules)
-            for module in modules.values():
-                origin.mark(vars(module), None)
-        finally:
-            sys.path.remove(beside)
-    return errors
+            return module == ANYTHING or importlib.util.find_spec(module) is not None
+        except (ImportError, ValueError):  # It is a name in a module, and not in a package.
+            return False
+    return False
 
 
-def _import_if_there(name: str, digest: str | None) -> None:
-    """Import a module whose file has just had this *digest*, or was missing."""
-    try:
-        with _writing_no_bytecode():
-            module = importlib.import_module(name)
-    except ModuleNotFoundError as exc:
-        if not f"{name}.".startswith(f"{exc.name}."):
-            raise
-        return
-    if digest and digest == origin.file_digest(getattr(module, "__dict__", {})):
-        origin.mark(vars(module), digest)
+# The modules in this process.
 
 
-@contextlib.contextmanager
-def _writing_no_bytecode() -> Iterator[None]:
-    """A trial comes before the daemon, for which the old bytecode is a sign of the old file."""
-    before = sys.dont_write_bytecode
-    sys.dont_write_bytecode = True
-    try:
-        yield
-    finally:
-        sys.dont_write_bytecode = before
+def _modules_from(folder: str) -> dict[str, str]:
+    """Return the path of each module from *folder*, in the order in which their imports ended."""
+    paths = {}
+    for name in sys.modules.copy():
+        members = _members(name)
+        archive = getattr(members.get("__loader__"), "archive", None)
+        # A package without an __init__.py has a folder, but no file.
+        folders = getattr(members.get("__path__"), "_path", None) or [""]
+        path = str(archive or members.get("__file__") or folders[0])
+        if path.startswith(folder) and not name.startswith(_OUR_PACKAGES):
+            paths[name] = _relative(folder, path)
+    return paths
 
 
-def restart_needed(opts: Opts) -> str | None:
-    """Say so if this process runs an old build of a synced extension, which nothing can unload."""
-    if sys.platform != "linux":
-        return None
-    folder = os.path.join(os.path.realpath(opts["extension_modules"]), "")
-    # A sync replaces a file by renaming, so Linux lists the old one as deleted.
-    for line in os.fsdecode(pathlib.Path("/proc/self/maps").read_bytes()).splitlines():
-        name = line.partition(folder)[2].removesuffix(" (deleted)")
-        if name and line.endswith(" (deleted)") and os.path.exists(folder + name):
-            return f"Python cannot replace _{name} in a running process: the minion needs a restart"
-    return None
+def plain_imports(folder: str) -> dict[str, str]:
+    """Leave out the modules that Salt's loader runs again by itself."""
+    modules = _modules_from(folder).items()
+    return {name: path for name, path in modules if "__salt_loader__" not in _members(name)}
 
 
-def _imports_from(folder: str) -> dict[str, dict[str, Any]]:
-    """Return the globals of each imported module from *folder*, but for our own helpers."""
-    found = {}
-    for name, module in sys.modules.copy().items():
-        members = getattr(module, "__dict__", {})
-        if _location(members).startswith(folder) and not name.startswith(_OUR_PACKAGES):
-            found[name] = members
-    return found
+def _with_imported_importers(folder: str, changed: set[str]) -> set[str]:
+    """Add the imported units that import a *changed* one. They may hold its old values."""
+    imports = plain_imports(folder)
+    # A file that only Salt's loader runs is in nobody's imports, not even in unclear ones.
+    imported = {unit_of(path) for name, path in imports.items() if not _is_loaders(name)}
+    importable = [unit for unit in changed if form_of(unit) == "utils" or unit in imported]
+    return changed | with_importers(folder, importable, imports.values(), if_unclear=True)
 
 
-def _imported_modules(folder: str) -> dict[str, dict[str, Any]]:
-    """Leave out of the imports those that Salt's loader runs again by itself."""
-    imports = _imports_from(folder)
-    return {name: members for name, members in imports.items() if "__salt_loader__" not in members}
+def _members(name: str) -> Members:
+    return getattr(sys.modules.get(name), "__dict__", {})
 
 
-def _location(members: dict[str, Any]) -> str:
-    # A package without an __init__.py has a path, but no file.
-    paths = getattr(members.get("__path__"), "_path", None) or [""]
-    return str(members.get("__file__") or paths[0])
-
-
-def _unit(folder: str, members: dict[str, Any]) -> str:
-    return _unit_of(folder, _location(members))
-
-
-def _unit_of(folder: str, path: str) -> str:
-    form, _, rest = path.removeprefix(folder).partition(os.sep)
-    first = rest.partition(os.sep)[0]
-    return f"{form}/{first.partition('.')[0]}"
+def _relative(folder: str, path: str) -> str:
+    return path.removeprefix(folder).replace(os.sep, "/")
 
 
 def _is_loaders(name: str) -> bool:
-    """Tell a module that Salt's loader has loaded from one that was imported."""
-    members = getattr(sys.modules.get(name), "__dict__", {})
-    return name.startswith(LOADED_BASE_NAME) or "__salt_loader__" in members
+    """Tell a module that Salt's loader has loaded, or a part of one, from one that was imported."""
+    return name.startswith(LOADED_BASE_NAME) or "__salt_loader__" in _members(name)
 
 
 def _unimport(name: str) -> None:
     sys.modules.pop(name, None)
     # "from package import name" looks at the package's attributes first.
     parent, _, short = name.rpartition(".")
-    getattr(sys.modules.get(parent), "__dict__", {}).pop(short, None)
+    _members(parent).pop(short, None)
 
 
 def _forget_listings(folder: str) -> None:
@@ -339,7 +437,66 @@ def _forget_listings(folder: str) -> None:
                 cache.pop(path, None)
 
 
-def _drop_removed_names(members: dict[str, Any], folder: str) -> None:
+def _import_again(folder: str, stale: set[str], surely_stale: set[str]) -> dict[str, str]:
+    """Replace the *stale* modules. One that raises keeps its old code, as in stock Salt.
+
+    Return the name of the exception for each of those that is *surely_stale*. The units go in the
+    order in which their imports ended, so what one of them imports is ready by then.
+    """
+    old: dict[str, dict[str, Any]] = {}
+    for name, path in _modules_from(folder).items():
+        unit = unit_of(path)
+        if unit in stale and not _is_loaders(name):
+            old[unit] = {**old.pop(unit, {}), name: sys.modules.pop(name)}
+    errors = {}
+    for unit, modules in old.items():
+        # Salt's loader puts a module's own folder on the path while it loads.
+        beside = os.path.join(folder, form_of(unit))
+        sys.path.append(beside)
+        try:
+            for name in modules:
+                _import_if_there(name)
+        except (Exception, SystemExit) as exc:
+            error = type(exc).__name__
+            if unit not in surely_stale:
+                log.info("Keeping the imported _%s: it raises %s, but is the same", unit, error)
+            elif _is_in_use(folder, unit):
+                log.warning("Keeping the imported _%s: it raises %s", unit, error)
+                errors[unit] = error
+            else:
+                log.warning("Dropping _%s: it raises %s, and is unused", unit, error)
+                continue
+            sys.modules.update(modules)
+        finally:
+            sys.path.remove(beside)
+    return errors
+
+
+def _import_if_there(name: str) -> None:
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError as exc:
+        if not f"{name}.".startswith(f"{exc.name}."):  # It is there, and lacks something else.
+            raise
+
+
+def _is_in_use(folder: str, unit: str) -> bool:
+    paths = [_relative(folder, path) for path, _ in code_files(folder)]
+    return with_importers(folder, [unit], paths) != {unit}
+
+
+def _renew_for_salts_loader(folder: str, changed: set[str], stale: set[str]) -> None:
+    """Clear the way for the loader, which runs only a module's main file again."""
+    for name, path in _modules_from(folder).items():
+        if "__salt_loader__" in _members(name):
+            # Our own public names are not spelled out in our source.
+            if unit_of(path) in changed and path != "modules/saltutil.py":
+                _drop_removed_names(_members(name), folder)
+        elif _is_loaders(name) and unit_of(path) in stale:
+            _unimport(name)
+
+
+def _drop_removed_names(members: Members, folder: str) -> None:
     """Salt runs new source in the old module object, where removed names would live on.
 
     The object itself has to stay: through it, Salt tells running jobs of a dry run.

@@ -32,8 +32,8 @@ from ._saltutil_core_files import (
     source_of,
 )
 from ._saltutil_core_own import is_own
+from ._saltutil_salt_imports import last_written
 from ._saltutil_salt_master import download_error, source_name
-from ._saltutil_salt_origin import last_written
 from ._saltutil_salt_release import RELEASE
 from ._saltutil_salt_trial import NOT_FOR_MINIONS
 from ._saltutil_sync_install import Overtaken, Workspace

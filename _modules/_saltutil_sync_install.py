@@ -340,8 +340,8 @@ def _replace(staged: str, target: str) -> None:
 def _inherit_metadata(path: str, old: os.stat_result) -> None:
     """Give a file the owner and mode of the one that it replaces, and a later time."""
     # Python trusts cached bytecode while the size and the whole second are unchanged.
-    # And a time that is not that of its creation tells a running process that it had a forerunner.
-    later = max(os.path.getmtime(path), old.st_mtime) + 1
+    # And an mtime that is later than its ctime tells a running process that it had a forerunner.
+    later = max(time.time(), old.st_mtime) + 1
     os.utime(path, (later, later))
     os.chmod(path, old.st_mode & 0o777)
     # Root may sync for a minion that runs as another user, who must still be able to read it.

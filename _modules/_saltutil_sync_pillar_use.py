@@ -7,11 +7,8 @@ from __future__ import annotations
 
 import logging
 import os
-import pathlib
-import re
 import sys
 import types
-from collections.abc import Collection
 from typing import Any
 
 import salt.pillar
@@ -19,7 +16,7 @@ import salt.utils.minions
 
 from ._saltutil_core_child import announce
 from ._saltutil_core_data import Opts
-from ._saltutil_core_files import module_name
+from ._saltutil_salt_imports import plain_imports, unit_of, with_importers
 
 
 def trace_pillar_compiles(opts: Opts, proxy: None, minions: list[str]) -> dict[str, list[str]]:
@@ -33,36 +30,21 @@ def trace_pillar_compiles(opts: Opts, proxy: None, minions: list[str]) -> dict[s
         salt.pillar.Pillar(dict(opts), grains or {"id": minion}, minion, None).compile_pillar()
         sys.settrace(None)
 
-    imported = set()
-    for module in list(sys.modules.values()):
-        members = getattr(module, "__dict__", {})
-        path = str(members.get("__file__"))
-        if path.startswith(folder) and "__salt_loader__" not in members:
-            imported.add(path.removeprefix(folder))
-
     # A loader that looks for a function runs file after file until it finds it, and with each file
-    # its imports. So an import counts if it is named in code that was called, or in none that ran.
-    words = {path: _words(folder + path) for path in calls.ran | imported}
-
-    def named_by(paths: Collection[str]) -> set[str]:
-        return {each for each in imported for path in paths if _names(path, words[path], each)}
-
-    used = calls.called | (imported - named_by(words))
-    while more := named_by(used) - used:
-        used |= more
-    return {"loaded": sorted(calls.called), "imported": sorted(used & imported)}
-
-
-def _words(path: str) -> set[str]:
-    if not os.path.isfile(path):  # It lies in a zip file.
-        return set()
-    return set(re.findall(r"\w+", pathlib.Path(path).read_text(errors="replace")))
-
-
-def _names(path: str, words: Collection[str], imported: str) -> bool:
-    """Tell whether the file at *path*, which has *words*, may be what imports another."""
-    package, module = (module_name(each).split(".")[1] for each in (path, imported))
-    return path != imported and (module in words or module == package)
+    # its imports. So an import counts only if it was made for code that the pillar uses.
+    imported = set(plain_imports(folder).values())
+    ran = calls.ran | imported
+    used = set(map(unit_of, calls.called))
+    # What no loader has run and no synced file imports, the pillar's own source has imported.
+    units = set(map(unit_of, imported))
+    for unit in units.difference(map(unit_of, ran - imported)):
+        if with_importers(folder, [unit], ran) == {unit}:
+            used.add(unit)
+    needed = {unit for unit in units if used & with_importers(folder, [unit], ran, if_unclear=True)}
+    return {
+        "loaded": sorted(calls.called),
+        "imported": sorted(path for path in imported if unit_of(path) in needed),
+    }
 
 
 class _Calls:

@@ -10,7 +10,7 @@ Paths here are the file server's, such as ``_modules/fresh.py``.
 
 from __future__ import annotations
 
-import ast
+import functools
 import importlib.machinery
 import itertools
 import os
@@ -22,6 +22,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 import salt
 
 from ._saltutil_core_data import Opts
+from ._saltutil_salt_imports import read_imports
 
 # The module type behind each dunder through which code calls a function by its name.
 _DUNDERS = {
@@ -33,7 +34,6 @@ _DUNDERS = {
     "__proxy__": "proxy",
 }
 _CALL = re.compile(rf"({'|'.join(_DUNDERS)})\s*(?:\[|\.get\()\s*f?[\"'](\w+\.\w*)")
-_IMPORT_CALL = re.compile(r"(?:import_module|__import__)\(\s*[\"'](\w[\w.]*)[\"']")
 _VIRTUAL_NAME = re.compile(r"^__virtualname__\s*=\s*[\"'](\w+)[\"']", re.MULTILINE)
 
 
@@ -51,14 +51,21 @@ def wanted_paths(
     """
     wanted = [name.replace(".", "/") for name in expected]
     called = set(used)
+    # A push may have a thousand modules that ask these same questions, so each is answered once.
+    is_installed = functools.cache(functools.partial(_is_installed, opts))
+    synced_modules = functools.cache(functools.partial(_synced_modules, opts))
     for path, source in changed.items():
         text = source.decode(errors="replace")
         called.update(f"{_DUNDERS[dunder]}.{name}" for dunder, name in _CALL.findall(text))
-        wanted += _imported(opts, listed, path, source, _IMPORT_CALL.findall(text))
+        for name, level, _ in read_imports(source):
+            if level or not is_installed(name.partition(".")[0]):
+                wanted += _places(listed, path, name, level)
     for name in sorted(called):
         form, module, function = name.split(".")
         stem = f"{form}/{module}"
-        if not _is_listed(listed, stem) and not _is_provided(opts, form, module, function):
+        if _is_listed(listed, stem):
+            continue
+        if not _is_provided(form, module, function, synced_modules(form).get(module, [])):
             wanted.append(stem)
     missing = [stem for stem in dict.fromkeys(wanted) if not _is_listed(listed, stem)]
     return [path for stem in missing for path in _spellings(stem)]
@@ -82,56 +89,43 @@ def _is_listed(listed: Collection[str], stem: str) -> bool:
     return any(path in listed for path in _spellings(stem))
 
 
-def _is_provided(opts: Opts, form: str, module: str, function: str) -> bool:
+def _synced_modules(opts: Opts, form: str) -> dict[str, list[pathlib.Path]]:
+    """Return the synced files of a module type, under each name that they may be offered by."""
+    modules: dict[str, list[pathlib.Path]] = {}
+    for path in pathlib.Path(opts["extension_modules"], form).glob("[!_.]*"):
+        for name in names_of(path):
+            modules.setdefault(name, []).append(path)
+    return modules
+
+
+def _is_provided(form: str, module: str, function: str, synced: list[pathlib.Path]) -> bool:
     """Tell whether the minion has a function. Loading modules would cost more than a request."""
-    synced = pathlib.Path(opts["extension_modules"], form).glob("[!_.]*")
     # Salt's own virtual modules have the name in that of their files, as aptpkg has pkg.
-    salts = pathlib.Path(salt.__path__[0], form).glob(f"*{module}*")
+    similar = pathlib.Path(salt.__path__[0], form).glob(f"*{module}*")
+    salts = (path for path in similar if module in names_of(path))
     # The module's name is not enough: Salt has hundreds that load only elsewhere, as "task" does.
     definition = re.compile(rf"^(def )?{function}_?\b", re.MULTILINE)
-    paths = itertools.chain(salts, synced)
-    return any(module in names_of(path) and definition.search(_source_of(path)) for path in paths)
+    return any(definition.search(_source_of(path)) for path in itertools.chain(synced, salts))
 
 
-def _imported(
-    opts: Opts, listed: Collection[str], path: str, source: bytes, by_a_call: list[str]
-) -> Iterator[str]:
-    """Yield where the file at *path* may find each module that it imports, without a suffix."""
+def _places(listed: Collection[str], path: str, name: str, level: int) -> Iterator[str]:
+    """Yield where the file at *path* may find a module that it imports, without a suffix."""
+    if not re.fullmatch(r"\w[\w.]*", name):  # The source does not name a module.
+        return
     folders = path.split("/")[:-1]
-    for level, name in [*_imports(source), *((0, name) for name in by_a_call)]:
-        parts = name.split(".")
-        if level:
-            places = ["/".join(folders[: max(len(folders) - level + 1, 1)])]
-        elif _is_installed(opts, parts[0]):
-            continue
-        else:
-            # While a module loads, its own folder is on the path, and so is _utils.
-            both = [folders[0], "utils"]
-            places = [each for each in both if _is_listed(listed, f"{each}/{parts[0]}")] or both
-        for stem in places:
-            for part in parts:
-                stem = f"{stem}/{part}"
-                yield stem
-                if f"_{stem}.py" in listed:  # The rest are names in that file.
-                    break
-
-
-def _imports(source: bytes) -> Iterator[tuple[int, str]]:
-    """Yield each dotted name that may be an imported module, with the number of leading dots."""
-    if b"import" not in source:
-        return
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # The trial says so.
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from ((0, alias.name) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            for alias in node.names:
-                parts = [part for part in (node.module, alias.name) if part and part != "*"]
-                if parts:
-                    yield node.level, ".".join(parts)
+    parts = name.split(".")
+    if level:
+        places = ["/".join(folders[: max(len(folders) - level + 1, 1)])]
+    else:
+        # While a module loads, its own folder is on the path, and so is _utils.
+        both = [folders[0], "utils"]
+        places = [each for each in both if _is_listed(listed, f"{each}/{parts[0]}")] or both
+    for stem in places:
+        for part in parts:
+            stem = f"{stem}/{part}"
+            yield stem
+            if f"_{stem}.py" in listed:  # The rest are names in that file.
+                break
 
 
 def _is_installed(opts: Opts, name: str) -> bool:

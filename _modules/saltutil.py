@@ -673,12 +673,12 @@ _HELPERS = """
     daemon_refresh job_call job_guard job_handshake job_judge job_masters job_plain job_plan
     job_refresh job_report job_status job_steps job_wait salt_apply salt_bus salt_contract
     salt_frames salt_grain_files salt_grains salt_host salt_imports salt_loader salt_master
-    salt_matchers salt_minion salt_origin salt_overlay salt_pillar salt_release salt_resources
-    salt_self_check salt_stack salt_top salt_tree salt_trial sync_baseline sync_bytecode
-    sync_candidate sync_engine sync_examine sync_install sync_master sync_pillar_use sync_refusal
-    sync_restart sync_rules sync_source sync_stock sync_verdict sync_wanted
+    salt_matchers salt_minion salt_overlay salt_pillar salt_release salt_resources salt_self_check
+    salt_stack salt_top salt_tree salt_trial sync_baseline sync_bytecode sync_candidate sync_engine
+    sync_examine sync_install sync_master sync_pillar_use sync_refusal sync_restart sync_rules
+    sync_source sync_stock sync_verdict sync_wanted
 """
-_HELPERS_DIGEST = "9108090225747b36cb4ec9641c64b0c8652f5cc0039268a858f5b3aeff18d179"
+_HELPERS_DIGEST = "dfef7157828ef0b60a613a459ea3a95d3c820bd6cd75c6159b66e375d8122425"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_core_own.py.
 # The state engine's reloads, a highstate's sync, and the one for sync_mods.
 _HOUSEKEEPING = (

@@ -5,20 +5,25 @@ import pytest
 from tests.lab import until
 from tests.lab.daemons import write
 from tests.lab.pushes import ONCE
+from tests.lab.states import by_id, returned, run
 
-COUNTER = """
-import itertools
-with open({!r}, "a") as log:
-    log.write(".")
-NUMBERS = itertools.count()
+# Its value shows whether it has been imported again.
+CONNECTION = "import uuid\nID = uuid.uuid4().hex"
+OPTIONAL = """
+try:
+    import {} as library
+except ImportError:
+    library = None
+def has(): return library is not None
 """
 
 
-def test_the_first_waiting_call_renews_only_what_has_changed(master, own, tmp_path):
-    imports = tmp_path / "imports"
-    master.write("_utils/counter.py", COUNTER.format(str(imports)))
+def test_a_helper_keeps_its_state_from_the_first_waiting_call_on(master, own):
+    master.write("_utils/connection.py", CONNECTION)
+    master.write("_utils/once.py", ONCE)
     master.write("_utils/rack.py", "NAME = str(1)")
-    master.deploy("_grains/g.py", "import counter, rack\ndef g(): return {'rack': rack.NAME}")
+    grain = "def g(): return {'rack': rack.NAME, 'connection': connection.ID}"
+    master.deploy("_grains/g.py", f"import connection, once, rack\n{grain}")
     minion = own.minion(master)
     master.write("_utils/rack.py", "NAME = str(2)")
     minion.call("saltutil.sync_all", refresh=False)
@@ -26,7 +31,46 @@ def test_the_first_waiting_call_renews_only_what_has_changed(master, own, tmp_pa
     # The job goes on, so all three look at their imports: the trial, the daemon and the job.
     assert minion.call("probe.around", "sync_all", "rack")["grain"] == "2"
     assert minion.call("probe.grain", "rack") == "2"
-    assert imports.read_text() == "."
+
+    connection = minion.call("probe.grain", "connection")
+    master.write("_utils/rack.py", "NAME = str(3)")
+    assert minion.call("probe.around", "sync_all", "connection")["grain"] == connection
+    assert minion.call("match.compound", f"G@rack:3 and G@connection:{connection}")
+
+
+def test_a_library_that_has_been_installed_since_is_seen(lab, master, own, tmp_path):
+    calls = ["refresh_modules", "refresh_grains", "refresh_pillar", "sync_all"]
+    master.write("_utils/connection.py", OPTIONAL.format("never_installed") + CONNECTION)
+    master.write("_grains/kept.py", "import connection\ndef g(): return {'kept': connection.ID}")
+    for call in calls:
+        master.write(f"_utils/for_{call}.py", OPTIONAL.format(f"lib_{call}"))
+        uses = f"from for_{call} import has\n"
+        master.write(f"_grains/{call}.py", f"{uses}def g(): return {{{call!r}: has()}}")
+        master.deploy(f"_modules/{call}.py", f"{uses}def v(): return has()")
+    minion = lab.minion(master)
+    minion.environment["PYTHONPATH"] = str(tmp_path)
+    minion.start().deliver()
+    assert minion.call("probe.grain", "refresh_modules") is False
+
+    kept = set()
+    for call in calls:
+        # With its old time, the folder looks to Python as if its cached listing were still true.
+        install = f"touch {tmp_path}/lib_{call}.py && touch -d @1000000000 {tmp_path}"
+        states = {
+            "before": {"test.nop": [{"unless": [{"fun": f"{call}.v"}]}]},
+            "install": {"cmd.run": [{"name": install}]},
+            "refresh": {"module.run": [{f"saltutil.{call}": [{"wait": True}]}]},
+            "module": run(f"{call}.v"),
+            "grain": run("probe.grain", call),
+        }
+        master.deploy("run.sls", states)
+        result = by_id(minion.call("state.apply", "run"))
+        assert result["before"]["comment"] == "Success!", call
+        assert returned(result["module"]) is returned(result["grain"]) is True, call
+        later = minion.call([f"{call}.v", "grains.item"], [], [call, "kept"])
+        assert later[f"{call}.v"] is later["grains.item"][call] is True, call
+        kept.add(later["grains.item"]["kept"])
+    assert len(kept) == 1
 
 
 @pytest.mark.one_line(3006)

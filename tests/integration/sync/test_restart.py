@@ -7,9 +7,10 @@ import sysconfig
 
 import pytest
 
-from tests.lab import until
-from tests.lab.daemons import write
+from tests.lab import REPO, until
+from tests.lab.daemons import Command, write
 from tests.lab.proxies import started_proxy
+from tests.lab.states import by_id, edit, returned, run
 
 ENGINE = "import time, pulse\ndef start():\n    time.sleep({})"
 PROXY = """
@@ -94,3 +95,26 @@ def test_a_replaced_c_extension_needs_a_restart(master, own, tmp_path):
     build("two")
     error = minion.fail("saltutil.sync_all", wait=True)
     assert "_utils/native.so in a running process: the minion needs a restart" in error
+
+
+@pytest.mark.one_line(3008)
+def test_a_waiting_sync_in_a_chroot_without_proc(lab, route, own, tmp_path):
+    hide_proc = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /proc && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*hide_proc, "true"], check=False).returncode:
+        pytest.skip("needs the right to make namespaces")
+    tree = route.master()  # never started: it only lends its folders
+    minion = route.local_minion(tree)
+    minion.salt_call("saltutil.sync_all").value()
+    states = {
+        "write": edit(tree.path("_modules/fresh.py"), "def v(): return 'seen'"),
+        "sync": {"saltutil.sync_all": [{"wait": True}]},
+        "use": run("fresh.v"),
+    }
+    tree.write("run.sls", states)
+    salt_call = [lab.python, REPO / "tests/lab/launch.py", "salt_call", "-c", minion.conf]
+    command = [*hide_proc, *salt_call, "--out=json", "--retcode-passthrough", "state.apply", "run"]
+    # Salt itself starts without /proc only if it lacks psutil, as under chroot.apply.
+    write(tmp_path / "psutil.py", "raise ImportError")
+    # Without psutil, 3006 cannot import its modules in the order that the lean lab needs.
+    result = Command(lab.start(command, {"PYTHONPATH": str(tmp_path), "LAB_LEAN": ""})).value()
+    assert returned(by_id(result)["use"]) == "seen"
