@@ -35,6 +35,7 @@ from saltfactories.bases import SaltDaemon
 from saltfactories.daemons.master import SaltMaster
 from saltfactories.daemons.minion import SaltMinion
 
+from .packaged import USER, give, readable_python
 from .relay import Relay
 from .wine import windows_path
 
@@ -322,6 +323,7 @@ class Master(Daemon):
             "disable_runners": UNUSED_RUNNERS if lab.lean else [],  # each salt-run imports them all
             "log_level_logfile": "warning",
             **{key: free_port() for key in self._PORTS},
+            **({"user": lab.user} if lab.user else {}),
             **config,
         }
         super().__init__(lab, name, "master", config)
@@ -332,6 +334,16 @@ class Master(Daemon):
         self.relay = Relay((host, free_port()), (host, self.port)) if relay else None
         self.host = host
         self.name = f"{host}:{self.relay.address[1] if relay else self.port}"
+        self.extmods = pathlib.Path(self.opts["extension_modules"])
+        if lab.user and config["user"] == lab.user:
+            lab.lend_key(self.root / "pki", "master")
+            (self.root / "requests").touch()
+            # As the packages do. The configuration and the trees stay root's.
+            for name in ("cache/proc", "logs", "run"):
+                (self.root / name).mkdir(parents=True, exist_ok=True)
+            self.extmods.mkdir(parents=True, exist_ok=True)
+            for name in ("cache", "logs", "pki", "run", "requests", "var"):
+                give(self.root / name, lab.user)
         self.write("top.sls", {"base": {"*": ["app"]}}, tree="pillar")
         self.pillar()
 
@@ -341,6 +353,12 @@ class Master(Daemon):
     def write(self, relative, content, **where):
         """Only write. For up to 20 s, the master may leave a new file out of its lists."""
         return write(self.path(relative, **where), content)
+
+    def put_by_hand(self, relative, content):
+        """Write a module into the master's own ``extension_modules``, as the master's user."""
+        path = write(self.extmods / relative, content)
+        give(path.parent, self.lab.user)
+        return path
 
     def clear_list_cache(self):
         """Do what the ``fileserver.clear_file_list_cache`` runner does, without its start-up."""
@@ -589,14 +607,16 @@ class Lab:
     """Owns a temporary folder and every process started in it.
 
     Unless *lean* is off, its daemons leave out what costs processor time and no test needs.
-    With a *wine*, its minions are Windows minions.
+    With a *wine*, its minions are Windows minions. With *packaged*, its masters are not root.
     """
 
-    def __init__(self, python=sys.executable, lean=True, wine=None):
+    def __init__(self, python=sys.executable, lean=True, wine=None, packaged=False):
         # Short, because the path of a Unix socket is limited to about 100 bytes.
         self.root = pathlib.Path(tempfile.mkdtemp(prefix="lab")).resolve()
         self.root.chmod(0o755)
-        self.python, self.lean = python, lean
+        self.user = USER if packaged else None  # Of its masters, if that is another than ours.
+        self.python = readable_python() if self.user else python
+        self.lean = lean
         self.wine = wine
         self.environment = {
             **os.environ,

@@ -1,9 +1,12 @@
 """A master that takes its states and pillar from a local bare repository, and its minions."""
 
+import pathlib
 import re
+import tempfile
 import textwrap
 
 from .daemons import REPO, own_files, write
+from .packaged import give
 from .routes import commit, run
 
 
@@ -11,10 +14,31 @@ def runner_files():
     return sorted(REPO.glob("_runners/*.py"))
 
 
-def installer(master, command="install", from_clone=True):
-    """Run ``python -m saltutil_wait`` for *master*, and return what it has printed."""
+def clone_in_a_home(lab, files=None):
+    """Return a clone in a folder that only its owner can enter, as root's home is.
+
+    It is of this release, or of the one with *files*.
+    """
+    clone = pathlib.Path(tempfile.mkdtemp(prefix="home", dir=lab.root), "saltutil-wait")
+    if files is None:
+        paths = [*own_files(), *runner_files(), *REPO.glob("saltutil_wait/*.py")]
+        files = {path.relative_to(REPO): path.read_text() for path in paths}
+    for name, text in files.items():
+        write(clone / name, "").write_text(text)
+    return clone
+
+
+def installer(master, command="install", folder=None):
+    """Run ``python -m saltutil_wait`` in *folder*, or in a clone. Return what it has printed."""
     python = master.lab.python, "-m", "saltutil_wait"
-    return run(*python, command, "-c", master.conf, cwd=REPO if from_clone else master.lab.root)
+    return run(*python, command, "-c", master.conf, cwd=folder or clone_in_a_home(master.lab))
+
+
+def runner_dirs(lab):
+    """Return that option of a master which is to have the runner without the installer."""
+    clone = clone_in_a_home(lab)
+    clone.parent.chmod(0o755)
+    return [str(clone / "_runners")]
 
 
 def rollout(master, *arguments):
@@ -77,6 +101,7 @@ class Fleet:
             write(self.work / name, content)
         commit(self.work)
         run("git", "push", "--force", self.url, branch, cwd=self.work)
+        give(self.bare, self.lab.user)
         return run("git", "rev-parse", "HEAD", cwd=self.work).strip()
 
     def grow(self, count, **config):

@@ -1,14 +1,15 @@
 """The ways in which the override reaches a minion."""
 
+import os
+import pwd
 import shutil
 import subprocess
-import sys
-import sysconfig
 
 import pytest
 import yaml
 
 from .daemons import REPO, own_files
+from .packaged import USER, give
 
 # "stock" installs nothing. It shows that the race tests fail without the override.
 ROUTES = ("file_roots", "gitfs", "wheel", "git-url", "stock")
@@ -19,7 +20,11 @@ needs_git = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 
 
 def run(*command, cwd=None):
-    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    # Git refuses another user's repository, unless root has come from that user by sudo.
+    trust = {"SUDO_UID": str(pwd.getpwnam(USER).pw_uid)} if USER and command[0] == "git" else {}
+    done = subprocess.run(
+        list(map(str, command)), cwd=cwd, env=os.environ | trust, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -48,8 +53,10 @@ def copy_of_repository(lab):
     return shutil.copytree(REPO, folder, ignore=ignore)
 
 
-def repository_url(folder):
+def repository_url(folder, reader=None):
+    """Commit, and return a URL that the user *reader* can fetch from."""
     commit(folder)
+    give(folder, reader)
     return folder.as_uri()
 
 
@@ -60,17 +67,19 @@ class Route:
             shipped = (REPO / "examples/master.d/gitfs.conf").read_text()
             url = "https://git.example.com/saltutil-wait.git"
             self._master_config = yaml.safe_load(
-                shipped.replace(url, repository_url(copy_of_repository(lab)))
+                shipped.replace(url, repository_url(copy_of_repository(lab), lab.user))
             )
         elif name in PIP_ROUTES:
             self._install(copy_of_repository(lab))
 
     def _install(self, source):
-        """Install into a new environment, which borrows Salt and pip from the running one."""
+        """Install into a new environment, which borrows Salt and pip from the lab's."""
         venv = self._lab.root / "venv"
-        run(sys.executable, "-m", "venv", "--without-pip", venv)
+        run(self._lab.python, "-m", "venv", "--without-pip", venv)
+        find = "import sysconfig; print(sysconfig.get_path('purelib'))"
+        packages = run(self._lab.python, "-c", find).strip()
         (next(venv.glob("lib/*/site-packages")) / "borrowed.pth").write_text(
-            f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"
+            f"import site; site.addsitedir({packages!r})\n"
         )
         self._lab.python = venv / "bin" / "python"
         offline = "--no-index", "--no-build-isolation"
