@@ -50,7 +50,7 @@ def _is_damaged(bytecode: bytes) -> bool:
 def copy_bytecode(source: str, target: str) -> None:
     """Spare a trial the compiling. The bytecode fits any copy that has the time of its source."""
     cached = importlib.util.cache_from_source(source)
-    if source.endswith(".py") and os.path.exists(cached):
+    if source.endswith(".py") and os.access(cached, os.R_OK):  # It may be root's.
         copy = importlib.util.cache_from_source(target)
         os.makedirs(os.path.dirname(copy), exist_ok=True)
         once_free(shutil.copyfile, cached, copy)

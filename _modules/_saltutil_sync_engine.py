@@ -31,7 +31,7 @@ from ._saltutil_core_files import (
     module_names,
     source_of,
 )
-from ._saltutil_core_own import is_own
+from ._saltutil_core_own import is_helper, is_own
 from ._saltutil_salt_imports import last_written
 from ._saltutil_salt_master import download_error, source_name
 from ._saltutil_salt_release import RELEASE
@@ -210,7 +210,14 @@ class Sync:
         self.synced += [f"{form}.{module_name(n)}" for n in changes if n not in failed]
         if self._opts["clean_dynamic_modules"] is True:
             present = list(listing(self._live(form)))
-            stale = deletable(rules, present, wanted, self.source.serves_anywhere)
+
+            def is_served(path: str) -> bool:
+                # An old tag serves retired helpers for ever, and this saltutil.py needs none.
+                if is_helper(path) and "saltutil.py" in wanted:
+                    return path in self.source.listing("base")
+                return self.source.serves_anywhere(path)
+
+            stale = deletable(rules, present, wanted, is_served)
             self.surplus += [f"{form}/{name}" for name in stale]
 
     def _selected(self, rules: Rules, saltenvs: list[str]) -> list[tuple[str, list[str]]]:

@@ -6,8 +6,12 @@ import collections
 import contextlib
 import glob
 import os
+import pathlib
+import pwd
+import shutil
 import time
 import types
+import uuid
 from collections.abc import Collection
 from typing import Any
 
@@ -70,3 +74,19 @@ def clear_file_lists(opts: dict[str, Any], server: Any) -> None:
         # Its lists are filed under this name, even where the configuration calls it "git".
         backends.append("gitfs")
     server.clear_file_list_cache({"saltenv": None, "fsbackend": backends})
+
+
+def clear_foreign_bytecode(opts: dict[str, Any]) -> None:
+    """Take away each ``__pycache__`` that is not the master's own. The installer calls this too.
+
+    ``salt-run -d`` and ``salt --out`` load modules as root. The master's user cannot delete the
+    bytecode that they leave, and from that alone Salt's loader would go on loading a retired
+    module. It can rename the folder, though.
+    """
+    user = pwd.getpwnam(opts["user"]).pw_uid
+    for cache in sorted(pathlib.Path(opts["extension_modules"]).glob("[!.]*/**/__pycache__*")):
+        # Another rollout may be doing the same.
+        with contextlib.suppress(FileNotFoundError):
+            if cache.lstat().st_uid != user and os.access(cache.parent, os.W_OK):
+                aside = cache.rename(cache.with_name(f"__pycache__.{uuid.uuid4().hex}"))
+                shutil.rmtree(aside, ignore_errors=True)  # That works only for root.

@@ -27,6 +27,7 @@ class Refusal(SaltException):  # type: ignore[misc]
 
 def install(config_dir: str | None) -> None:
     master = LocalMaster(config_dir)
+    _refuse_relative_roots(master)
     backends = {name: master.main_files_of(name) for name in master.other_backends}
     served = _folders_to_serve_from(master, _those_with_a_copy(backends))
     # The runner only, unless more is there. Any other module of ours would tell the first rollout
@@ -46,6 +47,7 @@ def install(config_dir: str | None) -> None:
         master.clear_file_lists()
         disk.remove(retired)
     master.clear_file_lists()
+    master.clear_foreign_bytecode()
     master.as_user(disk.write, to_sync)
     master.as_user(disk.remove, retired_copies)
     if not (to_serve or retired or to_sync or retired_copies):
@@ -60,7 +62,8 @@ def install(config_dir: str | None) -> None:
 
 def uninstall(config_dir: str | None) -> None:
     master = LocalMaster(config_dir)
-    backends = {name: master.main_files_of(name) for name in master.other_backends}
+    _refuse_relative_roots(master)
+    elsewhere = {name: master.environments_with_a_copy(name) for name in master.other_backends}
     in_base = _folders_in(master.base_roots())
     sources = [folder for folder in in_base if folder.is_a_source()]
     own = [*master.synced_folders(), *master.cached_folders()]
@@ -71,6 +74,7 @@ def uninstall(config_dir: str | None) -> None:
 
     disk.remove(served)
     master.clear_file_lists()
+    master.clear_foreign_bytecode()
     master.as_user(disk.remove, copies)
     if not (served or copies):
         print("There was no file to remove.")
@@ -84,9 +88,16 @@ def uninstall(config_dir: str | None) -> None:
     for folder in _folders_in(master.other_roots()):
         if folder.ours():
             print(f"Left to do: another environment has a copy in {folder.path}.")
-    for backend in _those_with_a_copy(backends):
-        print(f"Left to do: take saltutil-wait out of {backend}, which still serves it.")
-    print(f"To take it off the minions, run: {_SYNC}")
+    for backend, saltenvs in elsewhere.items():
+        if saltenvs:
+            print(
+                f"Left to do: take saltutil-wait out of {backend}, which still serves it in "
+                f"saltenv {', '.join(saltenvs)}. Minions keep it until then. To hide an old tag or "
+                "branch, use gitfs_saltenv_blacklist."
+            )
+    # A guarded minion would refuse a plain sync if anything else in base is broken.
+    print(f"To take it off the minions, run: {_SYNC} wait=False")
+    print("A minion that rejects wait=False has stock Salt's saltutil already.")
 
 
 def _folders_in(roots: Iterable[pathlib.Path]) -> list[Folder]:
@@ -113,12 +124,25 @@ def _folders_to_serve_from(
         return list(dict.fromkeys([*_folders_in([home]), *copies]))
     if backends_with_a_copy:
         return []  # A new copy would hide that one, and every upgrade that is pushed to it.
-    if master.other_backends:
-        # Salt has default roots even on a master that keeps everything in git.
-        roots = [root for root in roots if root.is_dir()]
-    elif not roots:
-        raise Refusal("the master's file_roots has no folder for base")
-    return _folders_in(roots[:1])
+    return _folders_in(_own_root(master))
+
+
+def _own_root(master: LocalMaster) -> list[pathlib.Path]:
+    """Choose the site's own root of base, or none if another backend has the site's files."""
+    named = master.named_base_roots()
+    present = [root for root in named if root.is_dir()]
+    if with_top_file := [root for root in present if (root / master.top_file).is_file()]:
+        return with_top_file[:1]
+    # Salt has default roots even on a master that keeps everything in git.
+    candidates = present if present or master.other_backends else named[:1]
+    if len(candidates) > 1:
+        raise Refusal(
+            f"cannot tell which root of base is your own: {', '.join(map(str, candidates))}. Put "
+            f"{master.top_file} into that one, even if it is empty"
+        )
+    if not candidates and not master.other_backends:
+        raise Refusal("the master's file_roots names no folder for base. A glob does not count")
+    return candidates
 
 
 def _changes(
@@ -136,6 +160,15 @@ def _changes(
                 writes[path] = content
         retired += [path for path in ours if path.name not in shipped(folder.kind)]
     return writes, retired
+
+
+def _refuse_relative_roots(master: LocalMaster) -> None:
+    for root in master.base_roots():
+        if not root.is_absolute():
+            raise Refusal(
+                f"'{root}' is a relative path, so it depends on where the master was started. "
+                "Make it absolute in file_roots"
+            )
 
 
 def _refuse_namesakes(folders: Iterable[Folder], backends: dict[str, dict[str, bytes]]) -> None:

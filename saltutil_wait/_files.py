@@ -14,6 +14,7 @@ import pathlib
 from typing import NamedTuple
 
 
+@functools.cache
 def package(kind: str) -> str:
     """Name the package of one kind's files, in a clone or as pip installs it."""
     if (pathlib.Path(__file__).parent.parent / f"_{kind}").is_dir():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import glob
 import importlib
 import logging
 import multiprocessing
@@ -21,6 +22,9 @@ from salt.exceptions import SaltException
 
 from ._files import KINDS, MAIN_FILES, Folder, package
 
+# Imported now, because the master's user may not be able to read a clone in root's home.
+_CACHES = importlib.import_module(f"{package('runners')}._rollout_caches")
+
 T = TypeVar("T")
 
 
@@ -37,25 +41,32 @@ class LocalMaster:
         self._opts: dict[str, Any] = salt.config.master_config(
             str(config), exit_on_config_errors=True
         )
+        self._config = str(config)
+        self.top_file: str = self._opts["state_top"].removeprefix("salt://")
         self.user: str = self._opts["user"]
         self.other_backends: list[str] = [
             name for name in self._opts["fileserver_backend"] if name != "roots"
         ]
-        # Imported now, because the master's user may not be able to read a clone in root's home.
-        importlib.import_module(f"{package('runners')}._rollout_caches")
 
     def base_roots(self) -> list[pathlib.Path]:
         """List the folders that ``base`` is served from, in the file server's order."""
-        roots = self._file_roots()
-        if "base" in roots:
-            return [pathlib.Path(root) for root in roots["base"]]
-        return [pathlib.Path(root.replace("__env__", "base")) for root in roots.get("__env__", ())]
+        return _of_base(self._file_roots())
+
+    def named_base_roots(self) -> list[pathlib.Path]:
+        """Leave out those that only a glob has found, such as the checkouts of formulas."""
+        # Salt expands the globs as it reads its configuration, so read that as it was written.
+        written = salt.config.load_config(self._config, "SALT_MASTER_CONFIG")
+        for include in (self._opts["default_include"], written.get("include", [])):
+            written.update(salt.config.include_config(include, self._config, verbose=False))
+        named = _of_base(written.get("file_roots") or self._file_roots())
+        return [root for root in self.base_roots() if root in named]
 
     def other_roots(self) -> list[pathlib.Path]:
         """List the folders that only other environments are served from."""
-        roots = [pathlib.Path(root) for each in self._file_roots().values() for root in each]
-        base = self.base_roots()
-        return [root for root in dict.fromkeys(roots) if root not in base]
+        roots = [root for each in self._file_roots().values() for root in each]
+        patterns = [glob.escape(root).replace("__env__", "*") for root in roots]
+        found = {pathlib.Path(path) for pattern in patterns for path in glob.glob(pattern)}
+        return sorted(found.difference(self.base_roots()))
 
     def synced_folders(self) -> list[Folder]:
         """List the folders that the master loads its own modules from."""
@@ -70,12 +81,20 @@ class LocalMaster:
         """Give, by kind, the files with the names of our main files that *backend* has in base."""
         return self.as_user(_main_files, {**self._opts, "fileserver_backend": [backend]})
 
+    def environments_with_a_copy(self, backend: str) -> list[str]:
+        """Name the environments in which *backend* has a main file that minions would keep."""
+        opts = {**self._opts, "fileserver_backend": [backend]}
+        return self.as_user(_environments_with_a_copy, opts)
+
     def not_served(self, paths: Collection[str]) -> list[str]:
         """Name those of *paths* in ``file_roots`` that a minion would not get from base."""
         return self.as_user(_not_served, {**self._opts, "fileserver_backend": ["roots"]}, paths)
 
     def clear_file_lists(self) -> None:
         self.as_user(_clear_file_lists, self._opts)
+
+    def clear_foreign_bytecode(self) -> None:
+        _CACHES.clear_foreign_bytecode(self._opts)
 
     def as_user(self, function: Callable[..., T], *arguments: object) -> T:
         """Call *function* as the master's user, in a child process.
@@ -91,6 +110,13 @@ class LocalMaster:
         return self._opts["file_roots"] if "roots" in self._opts["fileserver_backend"] else {}
 
 
+def _of_base(file_roots: dict[str, Any]) -> list[pathlib.Path]:
+    roots = file_roots.get("base", file_roots.get("__env__")) or []
+    if isinstance(roots, str):
+        roots = [roots]
+    return [pathlib.Path(str(root).replace("__env__", "base")) for root in roots]
+
+
 # All that follows runs in a child process.
 
 
@@ -101,6 +127,7 @@ def _call_as(user: str, function: Callable[..., T], *arguments: object) -> T:
         raise SaltException(f"the master's user '{user}' does not exist") from None
     if not salt.utils.verify.check_user(user):
         raise SaltException(f"run this as root, or as the master's user '{user}'")
+    os.chdir("/")  # Git does not start in a folder that its user cannot reach.
     # Salt says what is wrong with a backend only in its log, which would end with this process.
     errors = logging.StreamHandler()
     errors.setLevel(logging.ERROR)
@@ -119,6 +146,16 @@ def _main_files(opts: dict[str, Any]) -> dict[str, bytes]:
     return found
 
 
+def _environments_with_a_copy(opts: dict[str, Any]) -> list[str]:
+    server = salt.fileserver.Fileserver(opts)
+    paths = [f"_{kind}/{MAIN_FILES[kind]}" for kind in ("modules", "states")]
+    return [
+        saltenv
+        for saltenv in sorted(server.envs())
+        if any(server.find_file(path, saltenv)["path"] for path in paths)
+    ]
+
+
 def _not_served(opts: dict[str, Any], paths: Collection[str]) -> list[str]:
     server = salt.fileserver.Fileserver({**opts, "fileserver_list_cache_time": 0})
     listed = set(server.file_list({"saltenv": "base"}))
@@ -129,5 +166,4 @@ def _not_served(opts: dict[str, Any], paths: Collection[str]) -> list[str]:
 
 
 def _clear_file_lists(opts: dict[str, Any]) -> None:
-    rollout = importlib.import_module(f"{package('runners')}._rollout_caches")
-    rollout.clear_file_lists(opts, salt.fileserver.Fileserver(opts))
+    _CACHES.clear_file_lists(opts, salt.fileserver.Fileserver(opts))

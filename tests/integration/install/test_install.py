@@ -1,16 +1,18 @@
 """Each install route in brief. ``--route`` runs the whole suite over one of them."""
 
+import getpass
 import pathlib
+import re
 import shutil
 
 import pytest
 
 from _modules.saltutil import __version__
-from tests.lab import SALT_RELEASE, Lab, own_files
+from tests.lab import REPO, SALT_RELEASE, Lab, own_files
 from tests.lab.daemons import write
 from tests.lab.fleet import installer, rollout, runner_files
 from tests.lab.pushes import RELICS
-from tests.lab.routes import Route, commit, needs_git
+from tests.lab.routes import Route, needs_git, repository_url, run
 
 
 def works(master, minion):
@@ -21,18 +23,26 @@ def works(master, minion):
     assert minion.matches("I", "value:live")
 
 
+def leave_bytecode_of_roots(master):
+    """``salt-run -d`` loads every runner before it changes its user."""
+    for cache in list(master.extmods.rglob("__pycache__")):
+        shutil.rmtree(cache)
+    master.command("salt_run", "-d", "saltutil.rollout").value()
+    assert (master.extmods / "runners/__pycache__").owner() == getpass.getuser()
+
+
 @pytest.mark.one_line(3006)
 @pytest.mark.main
 def test_from_stock_to_a_rollout_and_back():
-    with Lab() as lab:
+    with Lab(packaged=True) as lab:
         master = lab.master(relay=False, extmod_whitelist={"runners": ["listed"]})
-        by_hand = pathlib.Path(master.opts["extension_modules"], "runners/by_hand.py")
-        write(by_hand, "def here(): return True")
+        by_hand = master.put_by_hand("runners/by_hand.py", "def here(): return True")
         for path, code in RELICS.items():
             master.write(path, code)
         minion = lab.minion(master.start()).start()
         minion.call("cp.list_master")  # Now the master has a list without our files.
         installer(master)
+        leave_bytecode_of_roots(master)
         master.pillar(value="new")
         assert list(rollout(master, "*").value()["live"]) == [minion.id]
         assert minion.matches("I", "value:new")
@@ -41,22 +51,90 @@ def test_from_stock_to_a_rollout_and_back():
         pending = rollout(master, "*", "test=True").value()["pending"]
         assert pending[minion.id]["pillar"] == ["value"]
 
-        installer(master, "uninstall")
-        minion.call("saltutil.sync_all")
+        # The advice has to work on a guarded minion too.
+        write(minion.conf / "grains", {"saltutil.keep_last_good": True})
+        minion.call("saltutil.refresh_grains", wait=True)
+        leave_bytecode_of_roots(master)
+        advice = re.search(r"run: salt '\*' (.*)", installer(master, "uninstall"))
+        minion.call(*advice[1].split())
         assert "not available" in minion.fail("saltutil.hook_status")
         code = [path.name for path in master.root.rglob("*") if path.suffix in (".py", ".pyc")]
         assert [name for name in code if "saltutil" in name or "rollout" in name] == []
         assert by_hand.exists()
 
 
+@pytest.mark.one_line(3008)
+def test_files_of_roots_on_the_master_do_not_stop_a_rollout():
+    with Lab(packaged=True) as lab:
+        master = lab.master(relay=False)
+        retired = master.write("_runners/retired.py", "def here(): return True")
+        master.write("_modules/kept.py", "")
+        minion = lab.minion(master.start()).launch()
+        installer(master)
+        minion.ready()
+        rollout(master, "*").value()
+
+        for path in master.extmods.rglob("*.py"):
+            path.chmod(0o644)
+        leave_bytecode_of_roots(master)
+        write(master.extmods / "pillar/by_hand.py", "")
+        retired.unlink()
+        master.write("_modules/new.py", "")
+        changes = rollout(master, "*").value()["master"]
+        assert changes == {"synced": ["modules.new"], "removed": ["runners.retired"]}
+        assert "is not available" in master.command("salt_run", "retired.here").result().value
+
+
+@needs_git
+@pytest.mark.one_line(3006)
+def test_an_old_tag_keeps_no_retired_helper_and_uninstall_names_it():
+    with Lab(packaged=True) as lab:
+        site = lab.root / "site"
+        retired = "_modules/_saltutil_retired.py"
+        for path in own_files():
+            write(site / path.relative_to(REPO), path.read_text())
+        write(site / retired, "")
+        url = repository_url(site, lab.user)
+        run("git", "tag", "old", cwd=site)
+        git = {"gitfs_remotes": [url], "gitfs_base": "main", "gitfs_provider": "gitpython"}
+        master = lab.master(relay=False, fileserver_backend=["gitfs"], **git).start()
+
+        def push():
+            repository_url(site, lab.user)
+            master.command("salt_run", "fileserver.update").value()
+            master.clear_list_cache()
+
+        master.command("salt_run", "fileserver.update").value()
+        minion = lab.minion(master).start().deliver()
+        assert (minion.extmods / retired[1:]).exists()
+        (site / retired).unlink()
+        push()
+        before = master.requests()["_file_list"]
+        minion.call("saltutil.sync_all", saltenv="base", refresh=False)
+        assert not (minion.extmods / retired[1:]).exists()
+        assert master.requests()["_file_list"] - before == 1
+
+        for folder in ("_modules", "_states"):
+            shutil.rmtree(site / folder)
+        write(site / "top.sls", "")
+        push()
+        left = "Left to do: take saltutil-wait out of gitfs, which still serves it in saltenv old."
+        assert left in installer(master, "uninstall")
+        run("git", "tag", "--delete", "old", cwd=site)
+        write(site / "top.sls", "base: {}")
+        push()
+        assert "Left to do" not in installer(master, "uninstall")
+        minion.call("saltutil.sync_all", wait=False)
+        assert "not available" in minion.fail("saltutil.hook_status")
+
+
 @needs_git
 @pytest.mark.one_line(3007)
 def test_with_only_gitfs_it_places_the_runner_and_says_what_is_left():
-    with Lab() as lab:
+    with Lab(packaged=True) as lab:
         site = lab.root / "site"
         write(site / "top.sls", "")
-        commit(site)
-        git = {"gitfs_remotes": [site.as_uri()], "gitfs_base": "main"}
+        git = {"gitfs_remotes": [repository_url(site, lab.user)], "gitfs_base": "main"}
         master = lab.master(relay=False, fileserver_backend=["gitfs"], **git)
         assert "Left to do: serve _modules, _states and _runners" in installer(master)
         runners = pathlib.Path(master.opts["extension_modules"], "runners")
@@ -64,7 +142,7 @@ def test_with_only_gitfs_it_places_the_runner_and_says_what_is_left():
         assert list(master.path().rglob("*saltutil*")) == []
 
         write(site / "_modules/saltutil.py", "def mine(): pass")
-        commit(site)
+        repository_url(site, lab.user)
         (master.root / "cache/proc").mkdir(exist_ok=True)  # as a master that has run leaves it
         master.command("salt_run", "fileserver.update").value()
         with pytest.raises(AssertionError, match=r"salt://_modules/saltutil\.py in gitfs"):
@@ -75,7 +153,7 @@ def test_with_only_gitfs_it_places_the_runner_and_says_what_is_left():
 @pytest.mark.one_line(3007)
 @pytest.mark.main
 def test_gitfs_serves_the_code_and_nothing_else():
-    with Lab() as lab:
+    with Lab(packaged=True) as lab:
         route = Route("gitfs", lab)
         master = route.started(route.master())
         minion = lab.minion(master).start()
@@ -100,7 +178,7 @@ def test_gitfs_serves_the_code_and_nothing_else():
     ],
 )
 def test_pip(name):
-    with Lab() as lab:
+    with Lab(packaged=True) as lab:
         route = Route(name, lab)
         assert route.installed.splitlines()[-1].split()[2:] == [f"saltutil-wait-{__version__}"]
         assert "Requires: \n" in route.pip("show", "saltutil-wait")
@@ -116,13 +194,13 @@ def test_pip(name):
             minion.call("saltutil.refresh_pillar", wait=True)
             return minion.call("saltutil.hook_status")["path"]
 
-        installer(master, from_clone=False)
+        installer(master, folder=lab.root)
         minion.call("saltutil.sync_all", wait=True)
         assert loaded_from() == str(minion.extmods / "modules" / "saltutil.py")
         # With none served, the installer's copy of the runner works with pip's modules.
         shutil.rmtree(master.path("_modules"))
         assert rollout(master, "nobody").result().value["error"] == "no minion matches the target"
-        installer(master, "uninstall", from_clone=False)
+        installer(master, "uninstall", folder=lab.root)
         minion.call("saltutil.sync_all", wait=True)
         assert "site-packages" in loaded_from()
         route.pip("uninstall", "--yes", "saltutil-wait")

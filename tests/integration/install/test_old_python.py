@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.lab import until
+from tests.lab import Lab, own_files, until
 from tests.lab.fleet import rollout, runner_files
 from tests.lab.states import by_id, returned, run
 
@@ -20,11 +20,17 @@ def old_python():
     return python
 
 
-@pytest.mark.file_roots
+@pytest.fixture
+def lab():
+    with Lab(packaged=True) as lab:
+        yield lab
+
+
 @pytest.mark.one_line(3006)
-def test_python_3_6(lab, own, old_python):
-    master = own.master(minimum_auth_version=0)  # Salt 3006.0 knows no newer one.
-    master.serve(runner_files())
+def test_python_3_6(lab, old_python):
+    master = lab.master(relay=False, minimum_auth_version=0)  # Salt 3006.0 knows no newer one.
+    master.serve([*own_files(), *runner_files()])
+    master.start()
     master.command("salt_run", "saltutil.sync_runners").value()
     minion = lab.minion(master, saltutil={"wait": True}, acceptance_wait_time=1)
     minion.interpreter = old_python

@@ -1,21 +1,20 @@
 """``python -m saltutil_wait install`` and ``uninstall`` on real folders, with no daemon."""
 
-import ctypes
+import getpass
 import os
-import shutil
+import re
 import subprocess
 import sys
 
 import pytest
-import salt.utils.verify
-from salt.exceptions import SaltException
 
 from saltutil_wait import _disk as disk
-from saltutil_wait._commands import install, uninstall
+from saltutil_wait._commands import install
 from saltutil_wait._files import KINDS, MAIN_FILES, is_our_main_file, shipped
 from tests.lab import REPO, Lab, own_files
 from tests.lab.daemons import write
-from tests.lab.fleet import runner_files
+from tests.lab.fleet import clone_in_a_home, runner_files
+from tests.lab.packaged import USER, give
 from tests.lab.routes import RELEASES, files_of
 
 pytestmark = pytest.mark.one_line(3008)
@@ -41,69 +40,129 @@ def as_synced(files):
 
 
 class Site:
-    def __init__(self, root):
-        self.root = root
-        self.base, self.second = root / "base", root / "second"
-        self.cache, self.extmods = root / "cache", root / "extmods"
+    """A master's folders. Where the tests run as root, its user is another one."""
+
+    def __init__(self, lab, clone):
+        self.root = lab.root
+        self.base, self.second = lab.root / "base", lab.root / "second"
+        self.cache, self.extmods = lab.root / "cache", lab.root / "extmods"
+        self._python, self._clone = lab.python, clone
+        for folder in (self.cache, self.extmods):
+            folder.mkdir()
+            give(folder, USER)
         self.configure()
 
     def configure(self, **config):
         layout = {
+            "user": USER or getpass.getuser(),
             "root_dir": str(self.root),
             "cachedir": "cache",
             "extension_modules": "extmods",
-            "file_roots": {"base": [str(self.base), str(self.second)]},
+            "file_roots": {"base": [str(self.base)]},
         }
         self.conf = str(write(self.root / "conf/master", {**layout, **config}).parent)
 
-    def refuses(self, cause):
+    def roots(self, *base, **others):
+        roots = {"base": base, **others} if base else others
+        self.configure(file_roots={env: list(map(str, roots[env])) for env in roots})
+
+    def holds(self, folder, files):
+        """Write files as the master does."""
+        fill(folder, files)
+        for each in (self.cache, self.extmods):
+            give(each, USER)
+
+    def run(self, command="install", exit_code=0):
+        """Return what the command has printed."""
+        words = [self._python, "-m", "saltutil_wait", command, "-c", self.conf]
+        done = subprocess.run(words, cwd=self._clone, capture_output=True, text=True, umask=0o077)
+        assert done.returncode == exit_code, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    def refuses(self, cause, command="install"):
         before = tree(self.root)
-        with pytest.raises(SaltException, match=f"{cause}.*Nothing was changed"):
-            install(self.conf)
+        assert re.search(f"{cause}.*Nothing was changed", self.run(command, exit_code=1))
         assert tree(self.root) == before
+
+    def install_in_this_process(self):
+        self.configure(user=getpass.getuser())
+        install(self.conf)
+
+
+@pytest.fixture(scope="module")
+def clone():
+    with Lab() as lab:
+        yield clone_in_a_home(lab)
 
 
 @pytest.fixture
-def site():
+def site(clone):
     # Not under pytest's folder, which only its owner can enter.
-    with Lab() as lab:
-        yield Site(lab.root)
+    with Lab(packaged=True) as lab:
+        yield Site(lab, clone)
 
 
-def test_it_touches_only_our_files_and_can_be_repeated(site, capfd):
+def test_it_touches_only_our_files_and_can_be_repeated(site):
     served = dict.fromkeys(["_modules/_saltutil_mine.py", "_runners/_rollout_mine.py"], MINE)
     by_hand = dict.fromkeys(["runners/by_hand.py", "pillar/by_hand.py"], MINE)
     fill(site.base, served)
-    fill(site.extmods, by_hand)
-    stale_list = write(site.cache / "file_lists/roots/base.p", "")
-    install(site.conf)
+    site.holds(site.extmods, by_hand)
+    site.holds(site.cache, {"file_lists/roots/base.p": ""})
+    assert f"Added {site.base}/_modules/saltutil.py\n" in site.run()
     assert tree(site.base) == {**CURRENT, **served}
     assert tree(site.extmods) == {**RUNNER, **by_hand}
-    assert not stale_list.exists()
-    assert f"Added {site.base}/_modules/saltutil.py\n" in capfd.readouterr().out
-    install(site.conf)
-    assert capfd.readouterr().out.startswith("The files were up to date.")
+    assert not (site.cache / "file_lists/roots/base.p").exists()
+    assert site.run().startswith("The files were up to date.")
 
     # What a rollout leaves on the master.
-    fill(site.extmods, {**as_synced(CURRENT), "modules/__pycache__/saltutil.cpython-310.pyc": ""})
-    fill(site.cache / "files/base", {**CURRENT, **served})
-    uninstall(site.conf)
+    bytecode = {"modules/__pycache__/saltutil.cpython-310.pyc": ""}
+    site.holds(site.extmods, {**as_synced(CURRENT), **bytecode})
+    site.holds(site.cache / "files/base", {**CURRENT, **served})
+    assert f"Removed {site.extmods}/modules/saltutil.py\n" in site.run("uninstall")
     assert tree(site.base) == tree(site.cache / "files/base") == served
     assert tree(site.extmods) == by_hand
-    assert f"Removed {site.extmods}/modules/saltutil.py\n" in capfd.readouterr().out
-    uninstall(site.conf)
-    assert capfd.readouterr().out.startswith("There was no file to remove.")
+    assert site.run("uninstall").startswith("There was no file to remove.")
 
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_every_copy_of_an_earlier_release_is_upgraded_where_it_is(site, release):
     old = files_of(release, FOLDERS)
+    site.roots(site.base, site.second)
     fill(site.second, old)
-    fill(site.extmods, as_synced(old))
-    install(site.conf)
+    site.holds(site.extmods, as_synced(old))
+    # Root's, as "salt-run -d" leaves it.
+    write(site.extmods / "runners/__pycache__/saltutil_rollout.cpython-310.pyc", "")
+    site.run()
     assert not site.base.exists()
     assert tree(site.second) == CURRENT
     assert tree(site.extmods) == as_synced(CURRENT)
+
+
+def test_it_chooses_the_sites_own_root_or_refuses(site):
+    formula = write(site.root / "formulas/nginx/top.sls", "").parent
+    formulas = site.root / "formulas/*"
+    site.roots(formulas)
+    site.refuses("no folder for base")
+    site.roots("salt", site.base)
+    site.refuses("'salt' is a relative path")
+    site.refuses("'salt' is a relative path", "uninstall")
+    for root in (site.base, site.second):
+        root.mkdir()
+    site.roots(formulas, site.second, site.base)
+    site.refuses("cannot tell which root of base is your own")
+
+    write(site.base / "top.sls", "")
+    site.run()
+    assert tree(site.base) == {**CURRENT, "top.sls": ""}
+    assert (tree(formula), tree(site.second)) == ({"top.sls": ""}, {})
+
+
+def test_a_root_that_a_glob_has_found_is_not_the_sites_own(site):
+    formula = write(site.root / "formulas/nginx/init.sls", "").parent
+    roots = {"base": [str(site.root / "formulas/*"), str(site.second)]}
+    write(site.root / "conf/master.d/roots.conf", {"file_roots": roots})
+    site.run()
+    assert (tree(formula), tree(site.second)) == ({"init.sls": ""}, CURRENT)
 
 
 def test_a_later_release_will_know_this_ones_main_files():
@@ -130,7 +189,7 @@ def test_no_step_of_an_upgrade_leaves_a_release_without_a_helper(site, monkeypat
 
     monkeypatch.setattr(os, "replace", watched(os.replace))
     monkeypatch.setattr(disk, "_remove_bytecode", watched(disk._remove_bytecode))
-    install(site.conf)
+    site.install_in_this_process()
     assert steps
 
 
@@ -146,16 +205,16 @@ def test_a_full_disk_changes_no_file(site, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(OSError, match="No space"):
-        install(site.conf)
+        site.install_in_this_process()
     assert tree(site.base) == old
 
 
 def test_it_repairs_broken_helpers_even_if_the_main_file_is_gone(site):
-    install(site.conf)
+    fill(site.base, CURRENT)
     (site.base / "_modules/saltutil.py").unlink()
     for name in ("_modules/_saltutil_core_protocol.py", "_runners/_rollout_run.py"):
         write(site.base / name, "def (")
-    install(site.conf)
+    site.run()
     assert tree(site.base) == CURRENT
 
 
@@ -169,38 +228,41 @@ def test_it_repairs_broken_helpers_even_if_the_main_file_is_gone(site):
         "extmods/runners/saltutil_rollout.py",
     ],
 )
-def test_a_sites_own_file_of_the_same_name_is_refused_and_kept(site, name, capfd):
-    path = write(site.root / name, MINE)
+def test_a_sites_own_file_of_the_same_name_is_refused_and_kept(site, name):
+    site.roots(site.base, site.second)
+    write(site.base / "top.sls", "")
+    site.holds(site.root, {name: MINE})
+    path = site.root / name
     site.refuses(str(path))
-    uninstall(site.conf)
+    assert f"Kept {path}" in site.run("uninstall")
     assert path.read_text() == MINE
-    assert f"Kept {path}" in capfd.readouterr().out
 
 
-def test_a_copy_in_another_root_is_upgraded_and_one_in_another_environment_is_named(site, capfd):
+def test_a_copy_in_another_root_is_upgraded_and_one_in_another_environment_is_named(site):
     old = files_of("3.0.0", ["_modules/"])
-    dev = site.root / "dev"
-    site.configure(file_roots={"base": [str(site.base), str(site.second)], "dev": [str(dev)]})
-    for root in (site.base, site.second, dev):
+    dev, branch = site.root / "dev", site.root / "branches/old"
+    site.roots(site.base, site.second, dev=[dev], __env__=[site.root / "branches/__env__"])
+    for root in (site.base, site.second, dev, branch):
         fill(root, old)
-    install(site.conf)
+    upgraded = site.run()
     assert tree(site.base) == CURRENT
     assert tree(site.second).items() < CURRENT.items()
-    assert f"has another release in {dev}/_modules" in capfd.readouterr().out
-    uninstall(site.conf)
-    assert (tree(site.base), tree(site.second), tree(dev)) == ({}, {}, old)
-    assert f"has a copy in {dev}/_modules" in capfd.readouterr().out
+    removed = site.run("uninstall")
+    assert (tree(site.base), tree(site.second), tree(dev), tree(branch)) == ({}, {}, old, old)
+    for root in (dev, branch):
+        assert f"Left to do: another environment has another release in {root}/_modules" in upgraded
+        assert f"Left to do: another environment has a copy in {root}/_modules" in removed
 
 
 def test_base_may_be_one_of_the_environments_of_env(site):
-    site.configure(file_roots={"__env__": [str(site.root / "__env__")]})
-    install(site.conf)
+    site.roots(__env__=[site.root / "__env__"])
+    assert "Left to do" not in site.run()
     assert tree(site.base) == CURRENT
-    site.configure(file_roots={"prod": [str(site.second)]})
+    site.roots(prod=[site.second])
     site.refuses("no folder for base")
 
 
-def test_nothing_of_a_clone_is_changed_through_a_link(site, capfd):
+def test_nothing_of_a_clone_is_changed_through_a_link(site):
     clone = site.root / "clone"
     old = {**files_of("3.0.0", FOLDERS), "saltutil_wait/__main__.py": ""}
     fill(clone, old)
@@ -208,51 +270,26 @@ def test_nothing_of_a_clone_is_changed_through_a_link(site, capfd):
     (site.base / "_runners/saltutil_rollout.py").symlink_to(clone / "_runners/saltutil_rollout.py")
     (site.base / "_modules").symlink_to(clone / "_modules")
     site.refuses("is part of a clone")
-    uninstall(site.conf)
-    assert f"stop serving {site.base}/_modules" in capfd.readouterr().out
+    assert f"stop serving {site.base}/_modules" in site.run("uninstall")
     assert list((site.base / "_runners").iterdir()) == []
     assert tree(clone) == old
 
 
 def test_it_fails_if_the_master_would_not_serve_a_file(site):
     site.configure(file_ignore_glob=["*/_saltutil_core_*"])
-    with pytest.raises(SaltException, match="does not serve _modules/_saltutil_core_"):
-        install(site.conf)
+    assert "does not serve _modules/_saltutil_core_" in site.run(exit_code=1)
 
 
-@pytest.fixture
-def python_for_everybody(monkeypatch):
-    """Let the master's user import from a Python under root's home. os.access does not see it."""
-    libc = ctypes.CDLL(None)
-    check_user = salt.utils.verify.check_user
-    keep_capabilities, version_3, dac_read_search = 8, 0x20080522, 1 << 2
-
-    def become(user):
-        libc.prctl(keep_capabilities, 1, 0, 0, 0)
-        assert check_user(user)
-        capabilities = (ctypes.c_uint32 * 6)(dac_read_search, dac_read_search)
-        return libc.capset((ctypes.c_uint32 * 2)(version_3), capabilities) == 0
-
-    monkeypatch.setattr(salt.utils.verify, "check_user", become)
-
-
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-def test_the_masters_user_can_read_all_and_owns_its_cache(site, python_for_everybody):
-    site.configure(user="nobody")
-    for folder in (site.cache, site.extmods):
-        folder.mkdir()
+@pytest.mark.skipif(not USER, reason="needs root")
+def test_the_masters_user_can_read_all_and_owns_its_cache(site):
+    give(site.extmods, "root")
     site.refuses(f"'nobody' cannot write to {site.extmods}")
-    for folder in (site.cache, site.extmods):
-        shutil.chown(folder, "nobody")
+    give(site.extmods, USER)
     site.base.mkdir(0o700)
     site.refuses(f"'nobody' cannot read {site.base}")
     site.base.chmod(0o755)
     write(site.base / "_modules/saltutil.py", CURRENT["_modules/saltutil.py"]).chmod(0o600)
-    umask = os.umask(0o077)
-    try:
-        install(site.conf)
-    finally:
-        os.umask(umask)
+    site.run()
     assert {path.stat().st_mode & 0o777 for path in site.base.rglob("*")} == {0o644, 0o755}
     assert {path.owner() for path in [*site.cache.rglob("*"), *site.extmods.rglob("*")]} == {
         "nobody"
