@@ -1,19 +1,33 @@
-{#- Brings a starting minion's code, grains and pillar up to date, and only then applies its states. #}
+{#- Brings a new minion's code, grains and pillar up to date, and only then applies its states. #}
 {%- set minion = [pillar.minion] | json %}
 
 {#- A minion may be running states as it starts, so the two steps that run states queue behind those.
     Salt takes a minion whose job is queued for a silent one, once this many seconds have passed. #}
 {%- set patience = 1800 %}
 
-{#- A minion sends its start event a moment before it listens for jobs. #}
+{#- A minion announces every start, and from Salt 3008 every reconnection, as after a restart of
+    the master. One that has compiled a highstate has this file, and is left alone. It sends the
+    event a moment before it listens for jobs, so ask it up to three times. #}
+{%- set question = "{{ salt['file.file_exists'](opts.cachedir ~ '/highstate.cache.p') }}" %}
+{%- set answers = [] %}
+{%- for attempt in range(3) if not answers %}
+{%-   set returns = salt["saltutil.cmd"](
+        [pillar.minion], "slsutil.renderer", tgt_type="list",
+        kwarg={"string": question, "default_renderer": "jinja"}) %}
+{%-   do answers.extend(returns.values() | map(attribute="ret") | select("in", ["True", "False"])) %}
+{%- endfor %}
 
-answer:
-  salt.function:
-    - name: test.ping
-    - tgt: {{ minion }}
-    - tgt_type: list
-    - expect_minions: True
-    - retry: {attempts: 3, interval: 1}
+{%- if not answers %}
+
+the minion did not say whether it is new:
+  test.fail_without_changes
+
+{%- elif answers == ["True"] %}
+
+the minion has had its first run:
+  test.nop
+
+{%- else %}
 
 {#- A new minion still has stock Salt's sync, which rejects "wait". That sync also deletes the modules
     of each environment that it is not given, or that a typo in the top file hides. So this copies
@@ -41,8 +55,6 @@ deliver saltutil-wait:
               - replace: False
           {%- endif %}
           {%- endraw %}
-    - require:
-      - salt: answer
 
 {#- Arriving in the waiting sync, the minion's first modules would count as a push, and an old broken
     one among them would be refused. Stock Salt rejects wait=False, so its sync cannot run here. #}
@@ -78,3 +90,5 @@ highstate:
     - timeout: {{ patience }}
     - require:
       - salt: sync and wait
+
+{%- endif %}

@@ -9,15 +9,29 @@ import psutil
 import pytest
 import yaml
 
-from tests.lab import REPO, SALT_LINE, until, written
+from tests.lab import REPO, SALT_LINE, Lab, own_files, until, written
 from tests.lab.pushes import RELICS
 
 EXAMPLES = REPO / "examples"
 
 
-@pytest.mark.one_line(3007)
-def test_a_new_minion_is_right_on_its_first_run(lab, own, tmp_path):
-    master = own.master(**yaml.safe_load((EXAMPLES / "master.d/reactor.conf").read_text()))
+@pytest.fixture
+def lab():
+    with Lab(packaged=True) as lab:
+        yield lab
+
+
+def master_that_serves_it(lab, **config):
+    master = lab.master(relay=False, **config)
+    master.write("_modules/probe.py", (REPO / "tests/lab/probe.py").read_text())
+    master.serve(own_files())
+    return master.start()
+
+
+@pytest.mark.one_line(3008)  # Its minions announce their start whenever they reconnect.
+def test_a_new_minion_is_right_on_its_first_run_and_has_no_second(lab, tmp_path):
+    reactor = yaml.safe_load((EXAMPLES / "master.d/reactor.conf").read_text())
+    master = master_that_serves_it(lab, **reactor)
     for name in ("reactor/start.sls", "orch/first_run.sls"):
         master.deploy(name, (EXAMPLES / name).read_text())
     for path, code in RELICS.items():
@@ -28,13 +42,28 @@ def test_a_new_minion_is_right_on_its_first_run(lab, own, tmp_path):
     master.write("app.sls", "greeting: hello {{ grains.get('role') }}", tree="pillar")
     managed = [{"name": str(tmp_path / "out")}, {"contents_pillar": "greeting"}]
     master.deploy("web.sls", {"use": {"file.managed": managed}}, env="prod")
-    lab.minion(master).launch()
+
+    def runs_ended():
+        jobs = master.root.glob("cache/jobs/*/*/*/return.p")
+        return sum(b"runner.state.orchestrate" in path.read_bytes() for path in jobs)
+
+    minion = lab.minion(master).launch()
     assert written(tmp_path / "out") == "hello web\n"
+    until(lambda: runs_ended() == 1, "the first run to end")
+
+    (tmp_path / "out").unlink()
+    master.deploy("_modules/not_rolled_out.py", "")
+    restarted = master if SALT_LINE >= 3008 else minion
+    restarted.kill()
+    restarted.start()
+    until(lambda: runs_ended() > 1, "the second start event")
+    assert not (tmp_path / "out").exists()
+    assert not (minion.extmods / "modules/not_rolled_out.py").exists()
 
 
 @pytest.mark.one_line(3008)
-def test_a_first_run_deletes_nothing_and_waits_for_a_state_run(lab, own, tmp_path):
-    master = own.master()
+def test_a_first_run_deletes_nothing_and_waits_for_a_state_run(lab, tmp_path):
+    master = master_that_serves_it(lab)
     master.write("orch/first_run.sls", (EXAMPLES / "orch/first_run.sls").read_text())
     master.write("_modules/only_prod.py", "def here(): return True", env="prod")
     master.write("web.sls", {str(tmp_path / "out"): "file.touch"}, env="prod")
