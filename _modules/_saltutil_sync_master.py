@@ -141,6 +141,7 @@ class MasterSync(contextlib.ExitStack):
             sync.surplus = [path for path in sync.surplus if source_of(path) not in kept]
             if sync.surplus and not served and not sync.source.client.file_list("base"):
                 _raise_if_any(["saltenv 'base' has no files at all; is its root there?"])
+        _leave_out_new_grains(sync)
         self._leave_out(sync)
         return sorted(seen.union(served) - kept)
 
@@ -235,6 +236,24 @@ class MasterSync(contextlib.ExitStack):
             raise CommandExecutionError("; ".join(sync.errors))
         if not dry_run:
             write_record(self._opts, sync, working=())
+
+
+def _leave_out_new_grains(sync: Sync) -> None:
+    """Grains are meant for minions, and the master would run them at every salt-run.
+
+    So it only keeps those up to date that it holds, with their packages and private helpers.
+    """
+
+    def module(relative: str) -> str:
+        return module_name(relative.partition("/")[0])
+
+    files = live_files(sync.workspace.folder)
+    held = {module(path.removeprefix("grains/")) for path in files if form_of(path) == "grains"}
+    for path in [path for path in sync.writes if form_of(path) == "grains"]:
+        name = module(path.removeprefix("grains/"))
+        if name not in held and not (held and name.startswith("_")):
+            del sync.writes[path]
+            sync.synced.remove(module_name(path))
 
 
 def _misplaced(tree: Tree, verdict: Verdict, served: Collection[str]) -> dict[str, str]:

@@ -55,7 +55,7 @@ class Bus:
     that times out and loses the events in between.
     """
 
-    def __init__(self, opts: dict[str, Any]) -> None:
+    def __init__(self, opts: dict[str, Any], sudo_user: str | None) -> None:
         self._opts = opts
         self._check_master()
         # Not a SimpleQueue: on Python 3.10, its get can block for ever when the timeout is short.
@@ -72,6 +72,10 @@ class Bus:
         self.receive(0)  # This raises the reader's error, if it could not connect.
         self._events = salt.utils.event.get_master_event(opts, opts["sock_dir"], listen=False)
         self._client = salt.client.LocalClient(mopts=opts, listen=False)
+        if sudo_user:
+            # Salt's client looks for this name only while it is root. But salt-run has changed to
+            # the master's user, whom no publisher_acl binds.
+            self._client.salt_user = f"sudo_{sudo_user}"
 
     def close(self) -> None:
         self._closing.set()

@@ -11,6 +11,7 @@ Salt runs a minion's ``peer_run`` as the master's user. The process that the cal
 from __future__ import annotations
 
 import fnmatch
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,8 +19,6 @@ import salt.utils.reactor
 from salt.exceptions import SaltInvocationError
 
 from ._rollout_arguments import master_option, names_in
-
-_LOST_NAMES = "If that is the master's own user, it admits every caller whose name Salt has lost"
 
 
 def authorize_rollout(opts: Mapping[str, Any], caller: str) -> None:
@@ -30,8 +29,7 @@ def authorize_rollout(opts: Mapping[str, Any], caller: str) -> None:
         return
     raise SaltInvocationError(
         f"'{caller}' may not roll out, because that reaches every minion with the master's key. "
-        f"Use salt-run on the master, or list '{caller}' in the master option "
-        f"saltutil.rollout_callers. {_LOST_NAMES}"
+        + _advice(caller, "rollout_callers")
     )
 
 
@@ -40,9 +38,26 @@ def authorize_then(opts: Mapping[str, Any], caller: str) -> None:
     if _is_salt_run(opts) or _is_listed(opts, "then_callers", caller):
         return
     raise SaltInvocationError(
-        f"then would let '{caller}' run any function on any minion with the master's key. Use "
-        f"salt-run on the master, or list '{caller}' in the master option saltutil.then_callers. "
-        f"{_LOST_NAMES}"
+        f"then would let '{caller}' run any function on any minion with the master's key. "
+        + _advice(caller, "then_callers")
+    )
+
+
+def sudo_user(opts: Mapping[str, Any]) -> str | None:
+    """Name whoever has started this salt-run with sudo."""
+    # A daemon has this variable too if it was started with sudo, but that user is not its caller.
+    return os.environ.get("SUDO_USER") if _is_salt_run(opts) else None
+
+
+def _advice(caller: str, option: str) -> str:
+    if caller == "UNKNOWN":
+        return (
+            "Salt has lost the caller's name, as it does under salt.parallel_runners. Use salt-run "
+            "on the master, or a salt.runner state"
+        )
+    return (
+        f"Use salt-run on the master, or list '{caller}' in the master option saltutil.{option}. "
+        "If that is the master's own user, it admits every caller whose name Salt has lost"
     )
 
 

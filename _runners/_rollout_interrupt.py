@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM during a rollout."""
+"""The signals that ask a rollout to end: Ctrl-C, SIGTERM, and SIGHUP from a dropped terminal."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 
 class Interrupt:
-    """Takes over Ctrl-C and SIGTERM, on which salt-run would exit 0 and say nothing.
+    """Takes over the signals on which salt-run would end at once, and say nothing.
 
     While minions are working, the first signal only sets ``asked``, so that the rollout stops
     at a point where it knows how each of them stands.
@@ -36,7 +36,7 @@ class Interrupt:
         with contextlib.ExitStack() as restore:
             # Only the main thread can set handlers, and the reactor runs its runners in others.
             if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
+                for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
                     if signal.getsignal(number) is not signal.SIG_IGN:
                         former = signal.signal(number, self._handle)
                         restore.callback(signal.signal, number, former)

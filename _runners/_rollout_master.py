@@ -18,7 +18,7 @@ from salt.exceptions import CommandExecutionError, SaltInvocationError, SaltRunn
 
 from . import _rollout_git as git
 from ._rollout_arguments import RolloutSettings, flag, master_option
-from ._rollout_caches import PillarCache, clear_file_lists
+from ._rollout_caches import PillarCache, clear_file_lists, clear_foreign_bytecode
 from ._rollout_engine import import_engine
 from ._rollout_replies import some
 from ._rollout_served import Served
@@ -102,6 +102,7 @@ class Master:
         self.served = Served(server, self._digest, self._withheld_commit)
         if self._settings.test:
             self._dry_runs_turn.enter_context(_one_dry_run_at_a_time(opts))
+        clear_foreign_bytecode(opts)
         self._sync_own_modules(uninterrupted)
         if not any(self.changes.values()):
             self._dry_runs_turn.close()

@@ -60,6 +60,11 @@ def could_not_begin(cause: str) -> bool:
     return "in blackout mode" in cause or "saltutil-wait needs Python" in cause
 
 
+def refused_modules(cause: str) -> bool:
+    """Tell whether a sync has failed by refusing modules: each such fault starts with its file."""
+    return bool(re.search(r"(^|; )_\w+/\S+\.\w+ ", cause))
+
+
 def is_unavailable(function: str, reply: Reply) -> bool:
     return str(reply.value).startswith(f"'{function}' is not available")
 

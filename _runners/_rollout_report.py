@@ -8,7 +8,7 @@ from typing import Any
 
 from ._rollout_arguments import Share
 from ._rollout_delivery import is_own_module
-from ._rollout_replies import mapping_under, names_under, some
+from ._rollout_replies import mapping_under, names_under, refused_modules, some
 from ._rollout_steps import MinionOutcome, Status
 
 _WORDS: dict[Status, str] = {
@@ -31,10 +31,8 @@ _SHOWN = (
     "unreachable",
 )
 _NAMES_IN_THE_SUMMARY = 20
-_STILL_SERVED = (
-    "The master still serves this push, so a highstate will take it on any minion that lacks "
-    "saltutil.keep_last_good. If it is the cause, fix or revert it"
-)
+_STILL_SERVED = "The master still serves this push. If it is the cause, fix or revert it"
+_UNGUARDED = "A highstate will install its modules on any minion that lacks saltutil.keep_last_good"
 
 Result = dict[str, object]
 Groups = Mapping[Status, Mapping[str, MinionOutcome]]
@@ -128,6 +126,8 @@ class Report:
             lines.append(f"Stopped: {self.stopped}")
         if self.master_refused or any(each.suspects_push for each in self.outcomes.values()):
             lines.append(_STILL_SERVED)
+        if any(refused_modules(each.cause) for each in self.outcomes.values()):
+            lines.append(_UNGUARDED)
         lines += _troubles(groups)
         if self.error:
             lines.append(f"Error: {self.error}")

@@ -56,7 +56,7 @@ def run(
         with (
             contextlib.closing(master),
             Interrupt().handled() as interrupt,
-            contextlib.closing(Bus(master_opts)) as bus,
+            contextlib.closing(Bus(master_opts, callers.sudo_user(opts))) as bus,
         ):
             _Rollout(settings, master, bus, report, tag, screen).run(interrupt)
     except Exception as exc:

@@ -79,7 +79,8 @@ def _start_time(opts: Mapping[str, Any]) -> float:
 
 def _sources(folder: pathlib.Path) -> dict[str, bytes]:
     paths = [path for path in folder.glob("[!.]*/**/*") if path.suffix in (".py", ".so", ".zip")]
-    return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
+    readable = [path for path in paths if path.is_file() and os.access(path, os.R_OK)]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in readable}
 
 
 def _digest(source: bytes) -> str:

@@ -14,19 +14,20 @@ import yaml
 
 from tests.lab import REPO, Lab, own_files, until
 from tests.lab.daemons import free_port, listening
-from tests.lab.fleet import recipe
+from tests.lab.fleet import recipe, runner_dirs
 from tests.lab.manual import example
+from tests.lab.packaged import USER
 
-OWN_USER = getpass.getuser()
+OWN_USER = USER or getpass.getuser()
 REFUSAL = "in the master option saltutil.rollout_callers"
 
 
 @pytest.fixture(scope="module")
 def minion():
-    with Lab() as lab:
+    with Lab(packaged=True) as lab:
         master = lab.master(
             relay=False,
-            runner_dirs=[str(REPO / "_runners")],
+            runner_dirs=runner_dirs(lab),
             timeout=3,  # With the next, how long a minion that is down is awaited.
             gather_job_timeout=3,
             netapi_enable_clients=["runner"],
@@ -109,19 +110,28 @@ def test_the_reactor_needs_no_listing_and_a_namesake_does(minion, reaction):
     assert REFUSAL in through_eauth(minion.master, "Reactor", target="*")[0]
 
 
-@pytest.mark.one_line(3008)
-def test_salt_run_needs_no_listing_and_keeps_to_the_acl_of_its_user(minion):
+# On every line, since it leans on how Salt's client names its user.
+def test_salt_run_needs_no_listing_and_keeps_to_the_acl_of_its_user(minion, tmp_path):
     master = minion.master
-    orchestration = master.command("salt_run", "state.orchestrate", "orch").result()
-    assert "no minion matches the target" in json.dumps(orchestration.value)
+    touch = {"file.touch": [str(tmp_path / "touched")]}
 
     def as_ann(*arguments):
-        command = master.command("salt_run", "saltutil.rollout", "*", *arguments, SUDO_USER="ann")
-        return command.result().value
+        return master.command("salt_run", *arguments, SUDO_USER="ann").result().value
 
-    result = as_ann()
-    assert list(result["live"]) == [minion.id], result["summary"]
-    assert "could not be published" in as_ann("then=test.ping")["failed"][minion.id]
+    result = as_ann("saltutil.rollout", "*", f"then={json.dumps(touch)}")
+    assert "could not be published" in result["failed"][minion.id]
+    assert result["then"][minion.id] == [{"function": "file.touch", "passed": None}]
+
+    def step(**more):
+        return {"salt.runner": [{"name": "saltutil.rollout"}, {"kwarg": {"target": "*", **more}}]}
+
+    master.deploy("twice.sls", {"plain": step(), "with then": step(then=touch)})
+    (states,) = as_ann("state.orchestrate", "twice")["data"].values()
+    assert {each["__id__"]: each["result"] for each in states.values()} == {
+        "plain": True,
+        "with then": False,
+    }
+    assert not (tmp_path / "touched").exists()
 
 
 needs_a_shell = pytest.mark.skipif(

@@ -9,7 +9,7 @@ from tests.lab.histories import Histories
 
 @pytest.mark.one_line(3006)
 def test_a_bad_push_fails_every_try_although_a_highstate_has_taken_it():
-    with Lab() as lab:
+    with Lab(packaged=True) as lab:
         master = lab.master(relay=False)
         master.write("top.sls", {"base": {"*": ["site"]}})
         master.write("site.sls", "nothing: test.nop")
@@ -18,7 +18,9 @@ def test_a_bad_push_fails_every_try_although_a_highstate_has_taken_it():
         minion.ready().call("saltutil.sync_all")
 
         def cause():
-            return rollout(master, "*").result().value["failed"][minion.id]
+            result = rollout(master, "*").result().value
+            assert "any minion that lacks saltutil.keep_last_good" in result["summary"]
+            return result["failed"][minion.id]
 
         # It has no custom module but ours, and yet this is not its first sync.
         matcher = master.write("_matchers/rack_match.py", "def match(:")
@@ -46,7 +48,7 @@ def test_a_bad_push_fails_every_try_although_a_highstate_has_taken_it():
 
 @pytest.mark.one_line(3008)
 def test_random_histories():
-    with Lab() as lab:
+    with Lab(packaged=True) as lab:
         site = Histories(lab, minions=2, seed=1)
         for _ in range(4):
             site.push()

@@ -1,6 +1,7 @@
 """``salt-run saltutil.rollout`` on real daemons. The tests share one master and two minions."""
 
 import contextlib
+import getpass
 import json
 import pathlib
 import re
@@ -13,13 +14,13 @@ import yaml
 
 from _modules.saltutil import __version__
 from tests.lab import REPO, SALT_LINE, SALT_RELEASE, Lab, own_files, until
-from tests.lab.daemons import write
-from tests.lab.fleet import Fleet, installer, rollout
+from tests.lab.fleet import Fleet, installer, rollout, runner_dirs
 from tests.lab.manual import example
 from tests.lab.routes import files_of, needs_git, run
 from tests.lab.syndic import Syndic
 
 SECRET = "s3cr3t-value"
+GUARD_ADVICE = "any minion that lacks saltutil.keep_last_good"
 TOP = "base: {'*': []}\nprod: {'I@tier:prod': []}"
 RESOURCE = """
 def discover(opts): return ["box1"]
@@ -100,7 +101,7 @@ def heard(master, suffix):
 
 @pytest.fixture(scope="module")
 def shared_site():
-    with Lab() as lab:
+    with Lab(packaged=True) as lab:
         yield Site(lab)
 
 
@@ -192,6 +193,7 @@ def test_a_broken_pillar_stops_at_max_failures_and_one_run_mends_it(site):
         event = progress()["data"]
     ((failed, cause),) = result["failed"].items()
     assert "the pillar failed to render" in cause
+    assert GUARD_ADVICE not in result["summary"]
     assert (result["retcode"], result["live"]) == (1, {})
     assert sorted([failed, *result["not_tried"]]) == site.ids
     assert (event["id"], event["status"]) == (failed, "failed")
@@ -261,6 +263,7 @@ def test_then_checks_each_minion_before_the_next_starts(site, tmp_path):
     assert result["failed"] == {failed: f"{cause}; see job {calls[1]['jid']}"}
     assert sorted([failed, *result["not_tried"]]) == site.ids
     assert "The master still serves this push" in result["summary"]
+    assert GUARD_ADVICE not in result["summary"]
     assert (tmp_path / "out").read_text().strip() == SECRET
     assert SECRET not in json.dumps(result)
 
@@ -285,6 +288,7 @@ def test_a_state_run_fails_with_its_cause_and_no_value_or_if_it_applies_nothing(
         first.call("state.enable", "highstate")
     assert "applied nothing, because state.disable" in highstate["failed"][first.id]
     assert "SLS unrendered did not render" in highstate["failed"][second.id]
+    assert GUARD_ADVICE not in highstate["summary"]
     assert SECRET not in json.dumps([named, highstate])
 
 
@@ -425,6 +429,7 @@ def test_bad_input_exits_non_zero_and_touches_nothing(site):
         broken.unlink()
     assert "_pillar/broken.py has a syntax error" in result["error"]
     assert "The master still serves this push" in result["summary"]
+    assert GUARD_ADVICE not in result["summary"]
     assert result["not_tried"] == site.ids
     assert master.requests()["_file_list"] == before
 
@@ -450,14 +455,17 @@ def test_a_dry_run_reports_what_is_pending_and_changes_nothing(site, tmp_path):
     assert site.roll(minion.id, "test=true")["pending"][minion.id]["pillar"] == ["dry"]
     on_master = pathlib.Path(site.master.opts["extension_modules"], "modules/dry.py")
     assert "pushed" not in on_master.read_text()
-    with site.gate(minion.id, tmp_path) as reached:
-        command = rollout(site.master, minion.id, "test=true")
-        reached()
-        assert "pushed" in on_master.read_text()
-        command.process.send_signal(signal.SIGINT)
-        assert command.result().value["stopped"] == "interrupted"
-        assert "pushed" not in on_master.read_text()
-    until(lambda: not minion.call("saltutil.running"), "the job to end")
+    # A terminal that goes away sends SIGHUP.
+    for number in (signal.SIGHUP, signal.SIGINT):
+        with site.gate(minion.id, tmp_path) as reached:
+            command = rollout(site.master, minion.id, "test=true")
+            reached()
+            assert "pushed" in on_master.read_text()
+            command.process.send_signal(number)
+            result = command.result()
+            assert "pushed" not in on_master.read_text()
+            assert result.value["stopped"] == "interrupted"
+        until(lambda: not minion.call("saltutil.running"), "the job to end")
 
     site.master.write("_modules/dry.py", "def here(): return 1 / 0")
     try:
@@ -542,7 +550,7 @@ def test_a_minion_in_blackout_fails_until_a_refresh_lifts_it(site):
 
 @pytest.fixture(scope="module")
 def fleet():
-    with Lab() as lab:
+    with Lab(packaged=True) as lab:
         reactor = yaml.safe_load((REPO / "examples/master.d/rollout.conf").read_text())
         fleet = Fleet(lab, "fleet", runner=True, **reactor)
         fleet.grow(1, pillarenv="base")
@@ -651,7 +659,7 @@ def test_the_manuals_canary():
         names = {"canary": "dev", "https://git.example.com/site.git": url}
         return yaml.safe_load(example("canary-master", names))
 
-    with Lab() as lab:
+    with Lab(packaged=True) as lab:
         fleet = Fleet(lab, "canary", runner=True, sources=sources)
         for environment in ("dev", "base"):
             settings = example("canary-config", {"canary": environment})
@@ -679,15 +687,17 @@ def test_the_manuals_canary():
 
 @pytest.mark.one_line(3008)
 def test_it_says_so_when_the_master_is_down():
-    with Lab() as lab:
-        master = lab.master(relay=False, runner_dirs=[str(REPO / "_runners")])
-        (master.root / "cache/proc").mkdir(parents=True)  # as a master that has run leaves it
+    with Lab(packaged=True) as lab:
+        master = lab.master(relay=False, runner_dirs=runner_dirs(lab))
+        (master.root / "cache/proc").mkdir(
+            parents=True, exist_ok=True
+        )  # as a master that has run leaves it
         assert "the master is not running" in rollout(master, "*").error()
 
 
 def started_with_runner(master):
     """Start a master that has the runner, and serves saltutil-wait."""
-    master.configure(runner_dirs=[str(REPO / "_runners")], timeout=3, gather_job_timeout=5)
+    master.configure(runner_dirs=runner_dirs(master.lab), timeout=3, gather_job_timeout=5)
     master.serve(own_files())
     return master.launch()
 
@@ -699,7 +709,7 @@ def add_dead_minion(master, name, like):
 
 @pytest.mark.one_line(3008)
 def test_without_the_data_cache_it_targets_rightly_and_outlives_the_master(tmp_path):
-    with Lab() as lab:
+    with Lab(packaged=True) as lab:
         master = started_with_runner(lab.master(relay=False, minion_data_cache=False)).ready()
         master.write("_modules/probe.py", (REPO / "tests/lab/probe.py").read_text())
         minion = lab.minion(master, grains={"role": "web"}).start()
@@ -721,13 +731,13 @@ def test_without_the_data_cache_it_targets_rightly_and_outlives_the_master(tmp_p
 
 @pytest.mark.one_line(3006)
 def test_the_masters_modules_get_a_minions_care():
-    with Lab() as lab:
+    with Lab(packaged=True) as lab:
         master = lab.master(relay=False, ext_pillar=[{"vault": {}}, {"by_hand": {}}])
         master.configure(
             file_roots={"__env__": [str(master.path())]}, file_ignore_glob=["*/ignored.py"]
         )
-        by_hand = pathlib.Path(master.opts["extension_modules"], "pillar/by_hand.py")
-        write(by_hand, "def ext_pillar(*args): return {'by_hand': True}")
+        by_hand = master.extmods / "pillar/by_hand.py"
+        master.put_by_hand(by_hand, "def ext_pillar(*args): return {'by_hand': True}")
         vault = "def ext_pillar(*args): return {'secret': __salt__['pack.value']()}"
         master.write("_pillar/vault.py", vault)
         master.write("_modules/ignored.py", "not Python")
@@ -739,7 +749,10 @@ def test_the_masters_modules_get_a_minions_care():
             minion.call("saltutil.refresh_pillar", wait=True)
             return minion.call("match.compound", "I@secret:good and I@by_hand:True")
 
+        master.write("_grains/role.py", "def role(): return {'role': 'web'}")
         assert "pillar.vault" in rollout(master, "*").value()["master"]["synced"]
+        assert minion.call("grains.get", "role") == "web"
+        assert list(master.extmods.rglob("role*")) == []
         assert has_its_pillar()
 
         master.write("_pillar/vault.py", f"URL = BASE + '/v1'\n{vault}")
@@ -753,7 +766,7 @@ def test_the_masters_modules_get_a_minions_care():
 
 @pytest.mark.one_line(3008)
 def test_a_helper_that_the_workers_keep_fails_until_the_master_restarts():
-    with Lab() as lab:
+    with Lab(packaged=True) as lab:
         master = lab.master(relay=False)
         master.write("_utils/kit.py", "V = 'old'")
         master.write("_modules/lookup.py", "import kit\ndef v(): return kit.V")
@@ -775,7 +788,7 @@ def test_a_helper_that_the_workers_keep_fails_until_the_master_restarts():
 
 @pytest.mark.one_line(3006)
 def test_a_site_on_the_last_release_is_upgraded_in_one_run():
-    with Lab() as lab:
+    with Lab(packaged=True) as lab:
         master = lab.master(relay=False)
         old = files_of("3.0.1", ["_modules/", "_states/", "_runners/"])
         for name, text in old.items():
@@ -796,9 +809,10 @@ def test_a_site_on_the_last_release_is_upgraded_in_one_run():
 
 @pytest.mark.one_line(3007)
 def test_behind_a_syndic():
-    with Lab() as lab:
+    with Lab(packaged=True) as lab:
         upper = started_with_runner(lab.master(relay=False, order_masters=True))
-        lower = lab.master(relay=False, fileserver_list_cache_time=600)  # It never expires here.
+        # Its file list never expires here. The lab's syndic works only as the user of the tests.
+        lower = lab.master(relay=False, fileserver_list_cache_time=600, user=getpass.getuser())
         syndic = Syndic(upper, lower)
         started_with_runner(lower).ready()
         upper.ready()

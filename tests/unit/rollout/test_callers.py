@@ -47,3 +47,10 @@ def test_the_name_reactor_counts_only_in_the_reactor(monkeypatch):
 def test_a_malformed_option_is_named_and_admits_nobody():
     with pytest.raises(SaltInvocationError, match="rollout_callers must be a name or a list"):
         authorize_rollout({"saltutil.rollout_callers": True}, "ann")
+
+
+@pytest.mark.parametrize("authorize", [authorize_rollout, authorize_then])
+def test_a_caller_without_a_name_is_not_advised_to_list_it(authorize):
+    with pytest.raises(SaltInvocationError, match="Salt has lost the caller's name") as refusal:
+        authorize({}, "UNKNOWN")
+    assert "list" not in str(refusal.value)

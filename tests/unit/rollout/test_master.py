@@ -5,6 +5,7 @@ import importlib
 import pathlib
 import re
 import runpy
+import shutil
 import sys
 import threading
 from unittest import mock
@@ -26,7 +27,8 @@ from tests.lab.fleet import runner_files
 
 pytestmark = pytest.mark.one_line(3006)
 
-FUNCTIONS = [f"saltutil.sync_{form}" for form in ("modules", "pillar", "utils", "wrapper")]
+FORMS = ("grains", "modules", "pillar", "utils", "wrapper")
+FUNCTIONS = [f"saltutil.sync_{form}" for form in FORMS]
 EXT_PILLAR = "def ext_pillar(minion_id, pillar): return {}"
 
 
@@ -61,7 +63,7 @@ class Site:
     def stock_sync(self):
         """Do what ``salt-run saltutil.sync_all`` does."""
         opts = {**self.opts, "file_client": "local", "fileserver_list_cache_time": 0}
-        for form in ("modules", "pillar", "utils", "wrapper"):
+        for form in FORMS:
             salt.utils.extmods.sync(opts, form)
 
     def serve(self, path, text):
@@ -243,6 +245,25 @@ def test_it_deletes_only_what_a_sync_has_seen_served(site):
     site.stock_sync()
     reverted.unlink()
     assert site.sync().changes["removed"] == ["modules.reverted"]
+
+
+def test_it_installs_no_new_grain_and_keeps_up_those_that_it_holds(site):
+    held = [site.serve(f"_grains/{name}.py", "") for name in ("kept", "retired", "pack/__init__")]
+    site.stock_sync()
+    site.serve("_grains/for_minions.py", "def role(): return {'role': 1 / 0}")
+    site.serve("_grains/other_pack/__init__.py", "")
+    site.serve("_grains/pack/part.py", "")
+    site.serve("_grains/_shared.py", "")
+    site.serve("_grains/kept.py", "def rack(): return {'rack': 'r1'}")
+    held[1].unlink()
+    assert site.sync().changes == {
+        "synced": ["grains._shared", "grains.kept", "grains.pack.part"],
+        "removed": ["grains.retired"],
+    }
+    # An operator takes them off the master, and they stay off.
+    shutil.rmtree(site.extmods / "grains")
+    assert site.sync().changes == {"synced": [], "removed": []}
+    assert tree(site.extmods) == {}
 
 
 def test_dry_runs_that_overlap_leave_the_master_as_it_was(site):

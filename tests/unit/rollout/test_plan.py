@@ -369,8 +369,7 @@ def test_the_summary_ends_with_the_failures():
         "Minions: 1 of 4 live, 1 not tried, 2 failed",
         "Master: synced pillar.new; removed pillar.old",
         "Stopped: enough",
-        "The master still serves this push, so a highstate will take it on any minion that lacks "
-        "saltutil.keep_last_good. If it is the cause, fix or revert it",
+        "The master still serves this push. If it is the cause, fix or revert it",
         "Not tried: d",
         "Failed: a, c",
         "    broken",

@@ -40,7 +40,7 @@ def roll_out(monkeypatch, master):
 
         bus = SimulatedBus(["a", "b"], answer)
         bus.close = lambda: None
-        monkeypatch.setattr(run, "Bus", lambda _: bus)
+        monkeypatch.setattr(run, "Bus", lambda *_: bus)
         opts = {**master.opts, "__cli": "salt-run", "fun": "saltutil.rollout", **opts}
         return run.run(opts, [], None, ["*"], {"batch": 1, **dict(arguments)}, "root")
 
