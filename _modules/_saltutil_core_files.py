@@ -51,7 +51,9 @@ def live_files(folder: str) -> Iterator[str]:
     """Yield the synced files: no workspaces, no bytecode and no dangling links."""
     for form in forms_in(folder):
         for name in listing(os.path.join(folder, form)):
-            if source_of(name) == name and os.path.isfile(os.path.join(folder, form, name)):
+            path = os.path.join(folder, form, name)
+            # A master that is not root may hold files that only root can read. It runs none.
+            if source_of(name) == name and os.path.isfile(path) and os.access(path, os.R_OK):
                 yield f"{form}/{name}"
 
 

@@ -678,7 +678,7 @@ _HELPERS = """
     sync_examine sync_install sync_master sync_pillar_use sync_refusal sync_restart sync_rules
     sync_source sync_stock sync_verdict sync_wanted
 """
-_HELPERS_DIGEST = "dfef7157828ef0b60a613a459ea3a95d3c820bd6cd75c6159b66e375d8122425"
+_HELPERS_DIGEST = "0ec65e2ce5eb0f2d2445ef3d6c3692ec3f13b9faee1f46f5f012b33a207a0c2d"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_core_own.py.
 # The state engine's reloads, a highstate's sync, and the one for sync_mods.
 _HOUSEKEEPING = (

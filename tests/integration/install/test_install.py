@@ -54,6 +54,7 @@ def test_from_stock_to_a_rollout_and_back():
         # The advice has to work on a guarded minion too.
         write(minion.conf / "grains", {"saltutil.keep_last_good": True})
         minion.call("saltutil.refresh_grains", wait=True)
+        master.write("_modules/typo.py", "def (")
         leave_bytecode_of_roots(master)
         advice = re.search(r"run: salt '\*' (.*)", installer(master, "uninstall"))
         minion.call(*advice[1].split())
@@ -74,9 +75,8 @@ def test_files_of_roots_on_the_master_do_not_stop_a_rollout():
         minion.ready()
         rollout(master, "*").value()
 
-        for path in master.extmods.rglob("*.py"):
-            path.chmod(0o644)
-        leave_bytecode_of_roots(master)
+        leave_bytecode_of_roots(master)  # It has the mode of its source, so only root can read it.
+        write(master.extmods / "utils/only_for_root.py", "").chmod(0o600)
         write(master.extmods / "pillar/by_hand.py", "")
         retired.unlink()
         master.write("_modules/new.py", "")
