@@ -35,7 +35,7 @@ from saltfactories.bases import SaltDaemon
 from saltfactories.daemons.master import SaltMaster
 from saltfactories.daemons.minion import SaltMinion
 
-from .packaged import USER, give, readable_python
+from .packaged import USER, give, library_path, readable_python
 from .relay import Relay
 from .wine import windows_path
 
@@ -116,7 +116,7 @@ def accepting(path):
 
 
 def own_files():
-    return [*REPO.glob("_modules/*.py"), *REPO.glob("_states/*.py")]
+    return [*REPO.glob("_modules/**/*.py"), *REPO.glob("_states/**/*.py")]
 
 
 def until(condition, what="the condition", seconds=150, every=0.02):
@@ -622,6 +622,7 @@ class Lab:
             **os.environ,
             "LAB_LEAN": "1" if lean else "",
             "PYTHONDONTWRITEBYTECODE": "",  # stale bytecode is a real fault
+            **({"LD_LIBRARY_PATH": library_path()} if self.user else {}),
         }
         self.daemons, self._processes, self._keys = [], [], {}
         self._numbers = itertools.count(1)

@@ -41,6 +41,9 @@ def readable_python():
     for path in library.parent.glob("*.so*"):
         if path.is_file():
             _link(path, copy.parent / path.name)
+    (folder / "libpython").mkdir()
+    for path in library.parent.glob("libpython*.so*"):
+        _link(path, folder / "libpython" / path.name)
     (base / "bin").mkdir()
     _link(sys.executable, base / "bin/python")
     subprocess.run([base / "bin/python", "-m", "venv", "--without-pip", venv], check=True)
@@ -52,6 +55,15 @@ def readable_python():
         os.chmod(parent, 0o755)
     (venv / "pyvenv.cfg").chmod(0o644)
     return venv / "bin/python"
+
+
+def library_path():
+    """Return the LD_LIBRARY_PATH with which another user can start that Python.
+
+    pyenv's Python names its library by an absolute path. Only that one library is offered, because
+    conda's others would take the place of those that git and curl need.
+    """
+    return str(readable_python().parents[2] / "libpython")
 
 
 def _link(source, target):
