@@ -1,7 +1,7 @@
 """Adds ``rollout`` to Salt's ``saltutil`` runner.
 
 The file has a name of its own, because one called ``saltutil.py`` would hide the stock runner.
-The work is done by its ``_rollout_*`` siblings, which Salt's loader passes over.
+The work is done by the package ``_saltutil_rollout`` beside it, which Salt's loader passes over.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import importlib
 import logging
-import os
+import pathlib
 import sys
 import types
 from typing import TYPE_CHECKING, Any
@@ -100,7 +100,7 @@ def rollout(*args: object, **kwargs: object) -> dict[str, object]:
     tag = job.get("__tag__")
     caller = str(job.get("__user__", "UNKNOWN"))
     opts = dict(__opts__)
-    runner = _sibling("run")
+    runner = _import("run")
     result: dict[str, object] = runner.run(opts, names, tag, args, kwargs, caller)
     # salt-run takes its exit code from the result, but a salt.runner state looks here.
     __context__["retcode"] = result["retcode"]
@@ -130,28 +130,26 @@ def _outlive_the_master(events: Any) -> None:
     events.fire_event = try_to_fire
 
 
-def _sibling(name: str) -> types.ModuleType:
-    """Import a sibling file, through a package that is named after the files now on disk.
+def _import(name: str) -> types.ModuleType:
+    """Import a file of the package, which goes by a name made from the files now on disk.
 
-    An upgrade changes the name, so the reactor never runs stale code from its cache.
+    Python never imports a name twice. An upgrade changes this one, so a process that lives on, such
+    as the reactor, never runs stale code.
     """
-    folder = os.path.dirname(__file__)
-    files = sorted(
-        (entry.path, entry.stat().st_size, entry.stat().st_mtime_ns)
-        for entry in os.scandir(folder)
-        if entry.name.startswith("_rollout_")
-    )
-    build = "_saltutil_rollout_" + hashlib.sha256(ascii(files).encode()).hexdigest()[:12]
+    folder = pathlib.Path(__file__).with_name("_saltutil_rollout")
+    files = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in folder.glob("*.py")]
+    build = "_saltutil_rollout_" + hashlib.sha256(ascii(sorted(files)).encode()).hexdigest()[:12]
     if build not in sys.modules:
         package = types.ModuleType(build)
-        package.__path__ = [folder]
-        sys.path_importer_cache.pop(folder, None)
+        package.__path__ = [str(folder)]
+        # Python remembers what the folder held, and would not find a file that is new.
+        sys.path_importer_cache.pop(str(folder), None)
         sys.modules.setdefault(build, package)
     try:
-        return importlib.import_module(f"{build}._rollout_{name}")
+        return importlib.import_module(f"{build}.{name}")
     except ImportError as exc:
         raise SaltRunnerError(
             f"saltutil.rollout in {folder} is incomplete or does not support this Salt ({exc}). "
             "Run 'python -m saltutil_wait install' on the master. If its extmod_whitelist has a "
-            "list of runners, name every _rollout_* file there."
+            "list of runners, name each file of that folder there, as in _saltutil_rollout.run."
         ) from exc

@@ -18,10 +18,18 @@ import uuid
 import psutil
 import salt.version
 
-from _runners._rollout_report import Report, line
+from _runners._saltutil_rollout.report import line
 from tests.lab import REPO, Lab
 from tests.lab.fleet import Fleet, rollout
-from tests.lab.simulation import PING, TWO_ENVIRONMENTS, Answer, SimulatedBus, details, simulate
+from tests.lab.simulation import (
+    PING,
+    TWO_ENVIRONMENTS,
+    Answer,
+    SimulatedBus,
+    details,
+    result,
+    simulate,
+)
 
 MODULE = "def number():\n    return {}\n" + "# padding\n" * 200
 RELEASE = "def says(): return dict(module='{}', pillar=__pillar__['release'])"
@@ -134,10 +142,12 @@ def simulated_rollout(count):
         return Answer(changed, seconds=chance.uniform(1, 5))
 
     bus = SimulatedBus([f"minion{number:06}" for number in range(count)], answer)
-    fleet = simulate(bus, TWO_ENVIRONMENTS, lambda minion, outcome, _: line(minion, outcome))
-    report = Report()
-    report.outcomes = fleet.window.final_outcomes()
-    assert len(report.result()["live"]) == count * 98 // 100
+
+    def show(minion, outcome, fleet):
+        line(minion, outcome, fleet.plans.get(minion))
+
+    fleet = simulate(bus, TWO_ENVIRONMENTS, show)
+    assert len(result(fleet.window.final_outcomes(), fleet.plans)["live"]) == count * 98 // 100
 
 
 def simulated(counts):

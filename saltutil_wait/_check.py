@@ -6,7 +6,6 @@ It starts no daemon and reads no configuration.
 from __future__ import annotations
 
 import importlib
-import sys
 
 import salt.version
 
@@ -24,16 +23,12 @@ def check() -> int:
 
 
 def _problems() -> list[str]:
-    problems = []
     for kind, cost in (("modules", "every waiting call"), ("runners", "the rollout")):
-        for name in shipped(kind):
+        for path in shipped(kind):
+            name = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
             try:
-                importlib.import_module(f"{package(kind)}.{name.removesuffix('.py')}")
+                importlib.import_module(f"{package(kind)}.{name}")
             except Exception as exc:
-                problems.append(f"{name} raises {exc!r}, so {cost} fails")
-                break
-    # Without its helpers, the contract cannot be asked either.
-    contract = sys.modules.get(f"{package('modules')}._saltutil_salt_contract")
-    if contract is not None:
-        problems += contract.problems(*contract.ON_A_MINION, *contract.ON_A_MASTER)
-    return problems
+                return [f"{path} raises {exc!r}, so {cost} fails"]
+    contract = importlib.import_module(f"{package('modules')}._saltutil_salt_contract")
+    return list(contract.problems(*contract.ON_A_MINION, *contract.ON_A_MASTER))

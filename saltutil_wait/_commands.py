@@ -47,7 +47,7 @@ def install(config_dir: str | None) -> None:
         master.clear_file_lists()
         disk.remove(retired)
     master.clear_file_lists()
-    master.clear_foreign_bytecode()
+    disk.remove_foreign_bytecode(master.extension_modules)
     master.as_user(disk.write, to_sync)
     master.as_user(disk.remove, retired_copies)
     if not (to_serve or retired or to_sync or retired_copies):
@@ -74,7 +74,7 @@ def uninstall(config_dir: str | None) -> None:
 
     disk.remove(served)
     master.clear_file_lists()
-    master.clear_foreign_bytecode()
+    disk.remove_foreign_bytecode(master.extension_modules)
     master.as_user(disk.remove, copies)
     if not (served or copies):
         print("There was no file to remove.")
@@ -154,11 +154,11 @@ def _changes(
     for folder in folders:
         ours = folder.ours()
         unreadable = master.as_user(disk.inaccessible, ours, os.R_OK)
-        for name, content in shipped(folder.kind).items():
-            path = folder.path / name
+        wanted = folder.wanted()
+        for path, content in wanted.items():
             if content_of(path) != content or path in unreadable:
                 writes[path] = content
-        retired += [path for path in ours if path.name not in shipped(folder.kind)]
+        retired += [path for path in ours if path not in wanted]
     return writes, retired
 
 
@@ -185,14 +185,14 @@ def _refuse_namesakes(folders: Iterable[Folder], backends: dict[str, dict[str, b
 
 
 def _refuse_unreadable(master: LocalMaster, folders: Iterable[Folder]) -> None:
-    paths = [folder.path for folder in folders]
+    paths = [path.parent for folder in folders for path in folder.wanted()]
     if denied := master.as_user(disk.inaccessible, paths, os.R_OK | os.X_OK):
         raise Refusal(f"the master's user '{master.user}' cannot read {denied[0]}")
 
 
 def _refuse_changes_to_a_source(folders: Iterable[Folder], paths: Sequence[pathlib.Path]) -> None:
     for folder in folders:
-        if folder.is_a_source() and any(path.parent == folder.path for path in paths):
+        if folder.is_a_source() and any(path.is_relative_to(folder.path) for path in paths):
             raise Refusal(
                 f"{folder.path} is part of a clone or a pip install of saltutil-wait, and base is "
                 "served from it. Upgrade that one and make it readable, or stop serving it"
@@ -238,6 +238,6 @@ def _say_what_install_has_left(
                 "salt-run fileserver.update"
             )
     for folder in _folders_in(master.other_roots()):
-        current = shipped(folder.kind)
-        if any(content_of(path) != current.get(path.name) for path in folder.ours()):
+        wanted = folder.wanted()
+        if any(content_of(path) != wanted.get(path) for path in folder.ours()):
             print(f"Left to do: another environment has another release in {folder.path}.")

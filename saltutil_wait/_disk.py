@@ -5,8 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import pathlib
+import shutil
 import tempfile
+import uuid
 from collections.abc import Iterable, Mapping
+
+from ._files import MAIN_FILES
 
 
 def write(contents: Mapping[pathlib.Path, bytes]) -> None:
@@ -14,7 +18,7 @@ def write(contents: Mapping[pathlib.Path, bytes]) -> None:
     # A sync in between must not get a file that imports one which is not there yet.
     new = [path for path in contents if not os.path.lexists(path)]
     changed = [path for path in contents if path not in new]
-    new_helpers = [path for path in new if path.name.startswith("_")]
+    new_helpers = [path for path in new if path.name not in MAIN_FILES.values()]
     new_main_files = [path for path in new if path not in new_helpers]
     with contextlib.ExitStack() as cleanup:
         # All are written first. So a full disk changes no file, and the renames take an instant.
@@ -31,7 +35,21 @@ def remove(paths: Iterable[pathlib.Path]) -> None:
     for path in paths:
         path.unlink(missing_ok=True)  # Two roots may lead to one folder.
         _remove_bytecode(path)
+        _remove_emptied_folders(path)
         print(f"Removed {path}", flush=True)
+
+
+def remove_foreign_bytecode(folder: pathlib.Path) -> None:
+    """Remove each ``__pycache__`` that has another owner than the folder that it is in.
+
+    ``salt-run -d`` loads modules as root. The master's user cannot delete the bytecode that this
+    leaves, and from that alone Salt's loader would go on loading a module that is gone.
+    """
+    for cache in sorted(folder.glob("[!.]*/**/__pycache__*")):
+        if cache.lstat().st_uid != cache.parent.stat().st_uid and os.access(cache.parent, os.W_OK):
+            # The master's user can only rename it, which is enough. A rollout does the same.
+            aside = cache.rename(cache.with_name(f"__pycache__.{uuid.uuid4().hex}"))
+            shutil.rmtree(aside, ignore_errors=True)
 
 
 def inaccessible(paths: Iterable[pathlib.Path], mode: int) -> list[pathlib.Path]:
@@ -82,3 +100,15 @@ def _remove_bytecode(path: pathlib.Path) -> None:
     # Python would take it for that of a new file with the same size and the same second.
     for bytecode in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
         bytecode.unlink(missing_ok=True)
+
+
+def _remove_emptied_folders(path: pathlib.Path) -> None:
+    """Remove the folders that a removed file has left empty, below that of its kind."""
+    folders = [path.parent / "__pycache__"]
+    for parent in path.parents:
+        if parent.name.removeprefix("_") in MAIN_FILES:
+            break
+        folders.append(parent)
+    for folder in folders:
+        with contextlib.suppress(OSError):  # It is not there, or it still holds something.
+            folder.rmdir()

@@ -2,7 +2,8 @@
 
 Each kind of module has one main file, which Salt loads. A site may well have its own file of
 that name, so ours is known by words that every release has had in its docstring. The other files
-are helpers. One of those is ours if a release had its name, and the folder shows a sign of us.
+are helpers: those with the prefix ``_saltutil_``, and those in a folder that has it. The prefix
+alone would also match a site's files, so a helper is known by its exact name.
 """
 
 from __future__ import annotations
@@ -11,10 +12,25 @@ import functools
 import importlib
 import os
 import pathlib
+from collections.abc import Iterable
 from typing import NamedTuple
 
+MAIN_FILES = {
+    "modules": "saltutil.py",
+    "states": "saltutil_refresh.py",
+    "runners": "saltutil_rollout.py",
+}
+KINDS = tuple(MAIN_FILES)
+_MARKS = {
+    "modules": b"with refreshes and syncs that can wait until the change is live",
+    "states": b"States that refresh pillar, grains or modules and wait until the change is live",
+    "runners": b"Adds ``rollout`` to Salt's ``saltutil`` runner",
+}
+# One line for each helper of an earlier release. A helper that is renamed or dropped must be named
+# there, or an upgrade leaves it behind.
+_EARLIER_HELPERS = pathlib.Path(__file__).with_name("earlier_helpers.txt").read_text().split()
 
-@functools.cache
+
 def package(kind: str) -> str:
     """Name the package of one kind's files, in a clone or as pip installs it."""
     if (pathlib.Path(__file__).parent.parent / f"_{kind}").is_dir():
@@ -22,37 +38,22 @@ def package(kind: str) -> str:
     return f"{__package__}.{kind}"
 
 
-_OWN = importlib.import_module(f"{package('modules')}._saltutil_core_own")
-MAIN_FILES: dict[str, str] = _OWN.MAIN_FILES
-_HELPER_PREFIXES: dict[str, str] = _OWN.HELPER_PREFIXES
-KINDS = tuple(MAIN_FILES)
-_MARKS = {
-    "modules": b"with refreshes and syncs that can wait until the change is live",
-    "states": b"States that refresh pillar, grains or modules and wait until the change is live",
-    "runners": b"Adds ``rollout`` to Salt's ``saltutil`` runner",
-}
-# The helpers that release 3.0 had, and this one has not. A helper that is renamed or dropped must
-# be named here, or an upgrade leaves it behind. The prefix alone would also match the site's files.
-_EARLIER_HELPERS = {"modules": "core_timebox job_link job_update job_waiting salt_code"}
-
-
 @functools.cache
 def shipped(kind: str) -> dict[str, bytes]:
-    """Give the content of this release's files by name, with the main file last."""
+    """Give the content of this release's files by their paths, with the main file last."""
     folder = _source(kind)
-    helpers = []
-    if kind in _HELPER_PREFIXES:
-        helpers = sorted(folder.glob(f"{_HELPER_PREFIXES[kind]}*.py"))
-    return {path.name: path.read_bytes() for path in (*helpers, folder / MAIN_FILES[kind])}
+    helpers = sorted([*folder.glob("_saltutil_*.py"), *folder.glob("_saltutil_*/**/*.py")])
+    paths = [*helpers, folder / MAIN_FILES[kind]]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 def is_our_main_file(kind: str, content: bytes) -> bool:
     return _MARKS[kind] in content
 
 
-def content_of(path: pathlib.Path) -> bytes:
+def content_of(path: pathlib.Path) -> bytes | None:
     """Read a file. A folder, a dangling link and a missing file have no content."""
-    return path.read_bytes() if path.is_file() else b""
+    return path.read_bytes() if path.is_file() else None
 
 
 class Folder(NamedTuple):
@@ -61,38 +62,50 @@ class Folder(NamedTuple):
     kind: str
     path: pathlib.Path
 
+    def wanted(self) -> dict[pathlib.Path, bytes]:
+        """Give this release's files, at their places in this folder."""
+        return {self.path / name: content for name, content in shipped(self.kind).items()}
+
     def ours(self) -> list[pathlib.Path]:
         """List our files of any release, with the main file first."""
-        main = self.path / MAIN_FILES[self.kind]
-        has_main = is_our_main_file(self.kind, content_of(main))
-        helpers = self._with_a_helpers_name()
-        # Some helpers of each release name the project, which counts if the main file is gone.
-        if not has_main and not any(b"saltutil-wait" in content_of(path) for path in helpers):
-            current = shipped(self.kind)
-            helpers = [path for path in helpers if content_of(path) == current.get(path.name)]
-        return [main, *helpers] if has_main else helpers
+        *current, main = self.wanted()
+        prefix = f"_{self.kind}/"
+        names = [name.removeprefix(prefix) for name in _EARLIER_HELPERS if name.startswith(prefix)]
+        earlier = [self.path / name for name in names]
+        mains = [main] if is_our_main_file(self.kind, content_of(main) or b"") else []
+        return list(dict.fromkeys([*mains, *self._if_ours(current), *self._if_ours(earlier)]))
 
     def namesakes(self) -> list[pathlib.Path]:
         """List the site's own files that this release's would overwrite, hide, or be hidden by."""
         # To Salt's loader, a package and a file of one name are the same module.
-        as_package = MAIN_FILES[self.kind].removesuffix(".py") + "/__init__.py"
-        paths = [self.path / name for name in (*shipped(self.kind), as_package)]
+        as_package = self.path / MAIN_FILES[self.kind].removesuffix(".py") / "__init__.py"
         ours = self.ours()
+        paths = [*self.wanted(), as_package]
         return [path for path in paths if os.path.lexists(path) and path not in ours]
 
     def is_a_source(self) -> bool:
         """Tell whether it is, or links to, a folder of a clone or of the pip package."""
-        real = self.path.resolve()
-        in_a_clone = (real.parent / "saltutil_wait" / "__main__.py").is_file()
-        return in_a_clone or real == _source(self.kind).resolve()
+        # The site may have linked the whole folder, or only a package in it.
+        real = {(self.path / name).parent.resolve() for name in shipped(self.kind)}
+        for folder in real | {each.parent for each in real}:
+            in_a_clone = (folder.parent / "saltutil_wait" / "__main__.py").is_file()
+            if folder == _source(self.kind) or (in_a_clone and folder.name == f"_{self.kind}"):
+                return True
+        return False
 
-    def _with_a_helpers_name(self) -> list[pathlib.Path]:
-        names = set(shipped(self.kind)) - {MAIN_FILES[self.kind]}
-        for word in _EARLIER_HELPERS.get(self.kind, "").split():
-            names.add(f"{_HELPER_PREFIXES[self.kind]}{word}.py")
-        paths = [self.path / name for name in sorted(names)]
-        return [path for path in paths if path.is_file() or path.is_symlink()]
+    def _if_ours(self, helpers: Iterable[pathlib.Path]) -> list[pathlib.Path]:
+        """Take those of one release's *helpers* that are here, if any shows that it is ours.
+
+        Some helpers of each release name the project. The others may be damaged, or have no sign.
+        """
+        wanted = self.wanted()
+        present = [path for path in helpers if path.is_file() or path.is_symlink()]
+        for path in present:
+            content = content_of(path)
+            if content and (b"saltutil-wait" in content or content == wanted.get(path)):
+                return present
+        return []
 
 
 def _source(kind: str) -> pathlib.Path:
-    return pathlib.Path(next(iter(importlib.import_module(package(kind)).__path__)))
+    return pathlib.Path(next(iter(importlib.import_module(package(kind)).__path__))).resolve()

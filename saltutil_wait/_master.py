@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import glob
-import importlib
 import logging
 import multiprocessing
 import os
 import pathlib
 import pwd
+import time
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
@@ -20,10 +21,10 @@ import salt.syspaths
 import salt.utils.verify
 from salt.exceptions import SaltException
 
-from ._files import KINDS, MAIN_FILES, Folder, package
+from ._files import KINDS, MAIN_FILES, Folder
 
-# Imported now, because the master's user may not be able to read a clone in root's home.
-_CACHES = importlib.import_module(f"{package('runners')}._rollout_caches")
+# A list that has been locked for longer was left by a process that died.
+_LIST_LOCK_SECONDS = 30
 
 T = TypeVar("T")
 
@@ -43,6 +44,7 @@ class LocalMaster:
         )
         self._config = str(config)
         self.top_file: str = self._opts["state_top"].removeprefix("salt://")
+        self.extension_modules = pathlib.Path(self._opts["extension_modules"])
         self.user: str = self._opts["user"]
         self.other_backends: list[str] = [
             name for name in self._opts["fileserver_backend"] if name != "roots"
@@ -70,7 +72,7 @@ class LocalMaster:
 
     def synced_folders(self) -> list[Folder]:
         """List the folders that the master loads its own modules from."""
-        return [Folder(kind, pathlib.Path(self._opts["extension_modules"], kind)) for kind in KINDS]
+        return [Folder(kind, self.extension_modules / kind) for kind in KINDS]
 
     def cached_folders(self) -> list[Folder]:
         """List the folders in which the master's own syncs have left their downloads."""
@@ -93,14 +95,12 @@ class LocalMaster:
     def clear_file_lists(self) -> None:
         self.as_user(_clear_file_lists, self._opts)
 
-    def clear_foreign_bytecode(self) -> None:
-        _CACHES.clear_foreign_bytecode(self._opts)
-
     def as_user(self, function: Callable[..., T], *arguments: object) -> T:
         """Call *function* as the master's user, in a child process.
 
         Salt's file server writes to the master's cache even to answer a question. A file that
-        root has left there is one that the master can no longer replace.
+        root has left there is one that the master can no longer replace. That user may be unable
+        to read this clone, so *function* must need none of its files.
         """
         fork = multiprocessing.get_context("fork")
         with concurrent.futures.ProcessPoolExecutor(1, fork) as child:
@@ -166,4 +166,11 @@ def _not_served(opts: dict[str, Any], paths: Collection[str]) -> list[str]:
 
 
 def _clear_file_lists(opts: dict[str, Any]) -> None:
-    _CACHES.clear_file_lists(opts, salt.fileserver.Fileserver(opts))
+    # A worker that began its list before our change would save it after we have cleared it.
+    for lock in pathlib.Path(opts["cachedir"]).glob("file_lists/*/.*.w"):
+        with contextlib.suppress(FileNotFoundError):
+            while 0 <= time.time() - lock.stat().st_mtime < _LIST_LOCK_SECONDS:
+                time.sleep(0.02)
+    # The lists of the backend "git" are filed under its other name.
+    backends = ["gitfs" if name == "git" else name for name in opts["fileserver_backend"]]
+    salt.fileserver.Fileserver(opts).clear_file_list_cache({"saltenv": None, "fsbackend": backends})

@@ -11,7 +11,7 @@ from .routes import commit, run
 
 
 def runner_files():
-    return sorted(REPO.glob("_runners/*.py"))
+    return sorted(REPO.glob("_runners/**/*.py"))
 
 
 def clone_in_a_home(lab, files=None):
@@ -21,7 +21,7 @@ def clone_in_a_home(lab, files=None):
     """
     clone = pathlib.Path(tempfile.mkdtemp(prefix="home", dir=lab.root), "saltutil-wait")
     if files is None:
-        paths = [*own_files(), *runner_files(), *REPO.glob("saltutil_wait/*.py")]
+        paths = [*own_files(), *runner_files(), *REPO.glob("saltutil_wait/*.*")]
         files = {path.relative_to(REPO): path.read_text() for path in paths}
     for name, text in files.items():
         write(clone / name, "").write_text(text)

@@ -1,5 +1,6 @@
 """The ways in which the override reaches a minion."""
 
+import functools
 import os
 import pwd
 import shutil
@@ -14,7 +15,7 @@ from .packaged import USER, give
 # "stock" installs nothing. It shows that the race tests fail without the override.
 ROUTES = ("file_roots", "gitfs", "wheel", "git-url", "stock")
 PIP_ROUTES = ("wheel", "git-url")
-RELEASES = {"3.0.0": "dd9fc26", "3.0.1": "39295a3"}
+RELEASES = {"4.0.0": "338f4c7"}
 
 needs_git = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 
@@ -29,13 +30,14 @@ def run(*command, cwd=None):
     return done.stdout
 
 
+@functools.cache
 def files_of(release, folders=("_modules/", "_states/")):
     """Return the text of each file of an earlier release."""
     commit = RELEASES[release]
     find = ["git", "cat-file", "-e", commit]
     if not shutil.which("git") or subprocess.run(find, cwd=REPO, capture_output=True).returncode:
         pytest.skip(f"needs git, and a clone with release {release} in its history")
-    names = run("git", "ls-tree", "--name-only", commit, *folders, cwd=REPO)
+    names = run("git", "ls-tree", "-r", "--name-only", commit, *folders, cwd=REPO)
     return {name: run("git", "show", f"{commit}:{name}", cwd=REPO) for name in names.split()}
 
 

@@ -2,13 +2,16 @@
 
 import heapq
 import itertools
+import types
 from typing import NamedTuple
 
-from _runners._rollout_arguments import Call, parse
-from _runners._rollout_bus import Return
-from _runners._rollout_fleet import Fleet, Waits
-from _runners._rollout_plan import Plan
-from _runners._rollout_target import Ping
+import salt.config
+
+from _runners._saltutil_rollout.arguments import Call, parse
+from _runners._saltutil_rollout.bus import Return
+from _runners._saltutil_rollout.fleet import Fleet
+from _runners._saltutil_rollout.plan import Plan
+from _runners._saltutil_rollout.report import Report
 
 PING = Call("test.ping")
 
@@ -24,8 +27,11 @@ class Served(NamedTuple):
     def sls(self, saltenvs, name):
         return dict(self.sources).get(name)
 
-    def withheld_commit(self, use):
-        return "abcdef0" if "pinned" in use.saltenvs else None
+    def withholds(self, commit, use):
+        return "pinned" in use.saltenvs
+
+    def learn(self, saltenv):
+        pass
 
     def has(self, saltenv, path):
         return saltenv in self.with_override
@@ -88,10 +94,25 @@ class SimulatedBus:
         return returns
 
 
+def target(minions):
+    ping = "*", "glob", PING
+    return types.SimpleNamespace(
+        ping=ping, expected=minions, is_question=False, keys=set(minions), syndics=set()
+    )
+
+
 def simulate(bus, served=ONE_ENVIRONMENT, on_end=lambda *_: None, until=lambda: False, **arguments):
     """Run a rollout over *bus*, with Salt's default waits, and return its fleet."""
     settings = parse(["*"], arguments)
-    ping = Ping("*", "glob", PING, bus.minions)
-    fleet = Fleet(settings, bus, Waits(15, 10, 5), ping, on_end)
+    fleet = Fleet(salt.config.DEFAULT_MASTER_OPTS, settings, bus, target(bus.minions))
+    fleet.on_end = lambda minion, outcome: on_end(minion, outcome, fleet)
     fleet.run(lambda minion: Plan(settings, served, bus.now), until)
     return fleet
+
+
+def result(outcomes, plans, arguments=(), **known):
+    """Build the result of a rollout that has ended so."""
+    report = Report()
+    report.settings = parse(["*"], dict(arguments))
+    vars(report).update(outcomes=outcomes, plans=plans, **known)
+    return report.result()

@@ -59,8 +59,8 @@ def test_from_stock_to_a_rollout_and_back():
         advice = re.search(r"run: salt '\*' (.*)", installer(master, "uninstall"))
         minion.call(*advice[1].split())
         assert "not available" in minion.fail("saltutil.hook_status")
-        code = [path.name for path in master.root.rglob("*") if path.suffix in (".py", ".pyc")]
-        assert [name for name in code if "saltutil" in name or "rollout" in name] == []
+        code = [str(path) for path in master.root.rglob("*") if path.suffix in (".py", ".pyc")]
+        assert [path for path in code if "saltutil" in path or "rollout" in path] == []
         assert by_hand.exists()
 
 
@@ -157,7 +157,7 @@ def test_gitfs_serves_the_code_and_nothing_else():
         route = Route("gitfs", lab)
         master = route.started(route.master())
         minion = lab.minion(master).start()
-        ours = {f"{path.parent.name}/{path.name}" for path in [*own_files(), *runner_files()]}
+        ours = {str(path.relative_to(REPO)) for path in [*own_files(), *runner_files()]}
         assert set(minion.call("cp.list_master")) == {*ours, "_modules/probe.py"}
         installer(master)
         assert list(master.path().rglob("*saltutil*")) == []  # That would hide the copy in git.

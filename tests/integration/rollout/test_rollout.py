@@ -12,11 +12,10 @@ import pytest
 import salt.utils.event
 import yaml
 
-from _modules.saltutil import __version__
 from tests.lab import REPO, SALT_LINE, SALT_RELEASE, Lab, own_files, until
 from tests.lab.fleet import Fleet, installer, rollout, runner_dirs
 from tests.lab.manual import example
-from tests.lab.routes import files_of, needs_git, run
+from tests.lab.routes import needs_git, run
 from tests.lab.syndic import Syndic
 
 SECRET = "s3cr3t-value"
@@ -115,10 +114,7 @@ def test_stock_minions_get_the_override_and_the_stock_runner_stays(site):
     assert site.first["retcode"] == 0, site.first["summary"]
     assert sorted(site.first["live"]) == site.ids
     assert all("modules.saltutil" in each["synced"] for each in site.first["live"].values())
-    (release,) = {each.call("saltutil.hook_status")["hook"]["release"] for each in site.minions}
-    assert (
-        f"Master: synced saltutil-wait {release}, modules.probe\n" in site.first["summary"] + "\n"
-    )
+    assert "Master: synced saltutil-wait, modules.probe" in site.first["summary"].splitlines()
     assert site.master.command("salt_run", "saltutil.sync_modules").value() == []
 
 
@@ -784,27 +780,6 @@ def test_a_helper_that_the_workers_keep_fails_until_the_master_restarts():
         minion.answers()
         rollout(master, "*").value()
         assert minion.call("match.pillar", "key:new") is True
-
-
-@pytest.mark.one_line(3006)
-def test_a_site_on_the_last_release_is_upgraded_in_one_run():
-    with Lab(packaged=True) as lab:
-        master = lab.master(relay=False)
-        old = files_of("3.0.1", ["_modules/", "_states/", "_runners/"])
-        for name, text in old.items():
-            master.write(name, text)
-        minion = lab.minion(master.start()).start().deliver()
-        master.command("salt_run", "saltutil.sync_all").value()
-        minion.call("saltutil.refresh_pillar", wait=True)
-
-        installer(master)
-        master.pillar(key="new")
-        result = rollout(master, "*").value()
-        assert result["live"][minion.id]["pillar"] == ["key"]
-        assert result["warning"] is None
-        # The job that has upgraded the minion was of the old release, and so was its hook.
-        minion.call("saltutil.refresh_pillar", wait=True)
-        assert minion.call("saltutil.hook_status")["hook"]["release"] == __version__
 
 
 @pytest.mark.one_line(3007)

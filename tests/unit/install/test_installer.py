@@ -103,7 +103,8 @@ def site(clone):
 
 
 def test_it_touches_only_our_files_and_can_be_repeated(site):
-    served = dict.fromkeys(["_modules/_saltutil_mine.py", "_runners/_rollout_mine.py"], MINE)
+    served = dict.fromkeys(["_modules/_saltutil_mine.py", "_runners/_rollout_plan.py"], MINE)
+    served["_runners/_saltutil_rollout/mine.py"] = MINE
     by_hand = dict.fromkeys(["runners/by_hand.py", "pillar/by_hand.py"], MINE)
     fill(site.base, served)
     site.holds(site.extmods, by_hand)
@@ -115,12 +116,16 @@ def test_it_touches_only_our_files_and_can_be_repeated(site):
     assert site.run().startswith("The files were up to date.")
 
     # What a rollout leaves on the master.
-    bytecode = {"modules/__pycache__/saltutil.cpython-310.pyc": ""}
+    bytecode = {
+        "modules/__pycache__/saltutil.cpython-310.pyc": "",
+        "runners/_saltutil_rollout/__pycache__/run.cpython-310.pyc": "",
+    }
     site.holds(site.extmods, {**as_synced(CURRENT), **bytecode})
     site.holds(site.cache / "files/base", {**CURRENT, **served})
     assert f"Removed {site.extmods}/modules/saltutil.py\n" in site.run("uninstall")
     assert tree(site.base) == tree(site.cache / "files/base") == served
     assert tree(site.extmods) == by_hand
+    assert [path for path in site.extmods.glob("*/*") if path.is_dir()] == []
     assert site.run("uninstall").startswith("There was no file to remove.")
 
 
@@ -165,13 +170,24 @@ def test_a_root_that_a_glob_has_found_is_not_the_sites_own(site):
     assert (tree(formula), tree(site.second)) == ({"init.sls": ""}, CURRENT)
 
 
-def test_a_later_release_will_know_this_ones_main_files():
+@pytest.mark.parametrize("release", RELEASES)
+def test_an_earlier_release_is_uninstalled_too(site, release):
+    old = files_of(release, FOLDERS)
+    fill(site.base, old)
+    site.holds(site.extmods, as_synced(old))
+    site.run("uninstall")
+    assert tree(site.base) == tree(site.extmods) == {}
+
+
+def test_a_later_release_will_know_this_ones_files():
     for kind in KINDS:
         assert is_our_main_file(kind, shipped(kind)[MAIN_FILES[kind]])
+        *helpers, _ = shipped(kind).values()
+        assert not helpers or any(b"saltutil-wait" in content for content in helpers)
 
 
 def test_no_step_of_an_upgrade_leaves_a_release_without_a_helper(site, monkeypatch):
-    old = files_of("3.0.0", FOLDERS)
+    old = files_of("4.0.0", FOLDERS)
     fill(site.base, old)
     steps = []
 
@@ -194,7 +210,7 @@ def test_no_step_of_an_upgrade_leaves_a_release_without_a_helper(site, monkeypat
 
 
 def test_a_full_disk_changes_no_file(site, monkeypatch):
-    old = files_of("3.0.0", FOLDERS)
+    old = files_of("4.0.0", FOLDERS)
     fill(site.base, old)
     written = []
 
@@ -212,7 +228,7 @@ def test_a_full_disk_changes_no_file(site, monkeypatch):
 def test_it_repairs_broken_helpers_even_if_the_main_file_is_gone(site):
     fill(site.base, CURRENT)
     (site.base / "_modules/saltutil.py").unlink()
-    for name in ("_modules/_saltutil_core_protocol.py", "_runners/_rollout_run.py"):
+    for name in (f"_modules/{next(iter(shipped('modules')))}", "_runners/_saltutil_rollout/run.py"):
         write(site.base / name, "def (")
     site.run()
     assert tree(site.base) == CURRENT
@@ -223,7 +239,7 @@ def test_it_repairs_broken_helpers_even_if_the_main_file_is_gone(site):
     [
         "base/_modules/saltutil.py",
         "base/_modules/saltutil/__init__.py",
-        "base/_runners/_rollout_plan.py",
+        "base/_runners/_saltutil_rollout/plan.py",
         "second/_states/saltutil_refresh.py",
         "extmods/runners/saltutil_rollout.py",
     ],
@@ -239,7 +255,7 @@ def test_a_sites_own_file_of_the_same_name_is_refused_and_kept(site, name):
 
 
 def test_a_copy_in_another_root_is_upgraded_and_one_in_another_environment_is_named(site):
-    old = files_of("3.0.0", ["_modules/"])
+    old = files_of("4.0.0", ("_runners/",))
     dev, branch = site.root / "dev", site.root / "branches/old"
     site.roots(site.base, site.second, dev=[dev], __env__=[site.root / "branches/__env__"])
     for root in (site.base, site.second, dev, branch):
@@ -250,8 +266,8 @@ def test_a_copy_in_another_root_is_upgraded_and_one_in_another_environment_is_na
     removed = site.run("uninstall")
     assert (tree(site.base), tree(site.second), tree(dev), tree(branch)) == ({}, {}, old, old)
     for root in (dev, branch):
-        assert f"Left to do: another environment has another release in {root}/_modules" in upgraded
-        assert f"Left to do: another environment has a copy in {root}/_modules" in removed
+        assert f"Left to do: another environment has another release in {root}/_runners" in upgraded
+        assert f"Left to do: another environment has a copy in {root}/_runners" in removed
 
 
 def test_base_may_be_one_of_the_environments_of_env(site):
@@ -264,7 +280,8 @@ def test_base_may_be_one_of_the_environments_of_env(site):
 
 def test_nothing_of_a_clone_is_changed_through_a_link(site):
     clone = site.root / "clone"
-    old = {**files_of("3.0.0", FOLDERS), "saltutil_wait/__main__.py": ""}
+    old = {**files_of("4.0.0", FOLDERS), "saltutil_wait/__main__.py": ""}
+    old["_modules/saltutil.py"] += "# It differs from this release's.\n"
     fill(clone, old)
     (site.base / "_runners").mkdir(parents=True)
     (site.base / "_runners/saltutil_rollout.py").symlink_to(clone / "_runners/saltutil_rollout.py")
@@ -274,10 +291,17 @@ def test_nothing_of_a_clone_is_changed_through_a_link(site):
     assert list((site.base / "_runners").iterdir()) == []
     assert tree(clone) == old
 
+    (site.base / "_modules").unlink()
+    fill(clone, CURRENT)
+    (site.base / "_runners/_saltutil_rollout").symlink_to(clone / "_runners/_saltutil_rollout")
+    before = tree(clone)
+    assert f"stop serving {site.base}/_runners" in site.run("uninstall")
+    assert tree(clone) == before
+
 
 def test_it_fails_if_the_master_would_not_serve_a_file(site):
-    site.configure(file_ignore_glob=["*/_saltutil_core_*"])
-    assert "does not serve _modules/_saltutil_core_" in site.run(exit_code=1)
+    site.configure(file_ignore_glob=["*/_saltutil_rollout/*"])
+    assert "does not serve _runners/_saltutil_rollout/" in site.run(exit_code=1)
 
 
 @pytest.mark.skipif(not USER, reason="needs root")

@@ -6,7 +6,7 @@ import pytest
 import salt.utils.args
 from salt.exceptions import SaltInvocationError
 
-from _runners._rollout_arguments import Call, Share, parse
+from _runners._saltutil_rollout.arguments import Call, Share, parse
 
 NODEGROUPS = {"web": "G@role:web or N@edge", "edge": ["edge1", "edge2"], "db": "db*"}
 

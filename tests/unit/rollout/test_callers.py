@@ -4,7 +4,7 @@ import pytest
 import salt.utils.reactor
 from salt.exceptions import SaltInvocationError
 
-from _runners._rollout_callers import authorize_rollout, authorize_then
+from _runners._saltutil_rollout.callers import authorize_rollout, authorize_then
 
 
 def granted(opts, caller):

@@ -8,8 +8,8 @@ import salt.config
 import salt.utils.gitfs
 from salt.exceptions import SaltRunnerError
 
-from _runners import _rollout_git as git
-from _runners._rollout_steps import Use
+from _runners._saltutil_rollout import git
+from _runners._saltutil_rollout.git import Use
 from tests.lab import SALT_RELEASE
 from tests.lab.daemons import write
 from tests.lab.routes import commit, needs_git, run

@@ -14,14 +14,16 @@ import pytest
 import salt.config
 import salt.fileserver
 import salt.utils.extmods
-from salt.exceptions import SaltInvocationError, SaltRunnerError
+from salt.exceptions import CommandExecutionError, SaltInvocationError, SaltRunnerError
 
 from _modules._saltutil_salt_imports import renew_imports
 from _modules._saltutil_sync_source import Source
-from _runners import _rollout_engine
-from _runners._rollout_arguments import parse
-from _runners._rollout_master import Master, MasterRefusal
-from tests.lab import own_files, until
+from _runners._saltutil_rollout import master as master_module
+from _runners._saltutil_rollout.arguments import parse
+from _runners._saltutil_rollout.master import Master
+from _runners._saltutil_rollout.report import Report
+from _runners._saltutil_rollout.served import Served
+from tests.lab import REPO, own_files, until
 from tests.lab.daemons import UNUSED_GRAINS, write
 from tests.lab.fleet import runner_files
 
@@ -51,6 +53,7 @@ class Site:
         )
         (root / "pki/minions").mkdir(parents=True)
         (root / "cache").mkdir()
+        (root / "run").mkdir()
 
     def restart(self):
         write(self.root / "pid", "")
@@ -71,13 +74,19 @@ class Site:
 
     @contextlib.contextmanager
     def rollout(self, **arguments):
-        with contextlib.closing(Master(self.opts, parse(["*"], arguments), FUNCTIONS)) as master:
-            master.prepare()
-            yield master
+        """Bring the master up to date. Give the report, which gets the master's parts too."""
+        report = Report()
+        report.settings = parse(["*"], arguments)
+        with contextlib.closing(Master(self.opts, FUNCTIONS, report)) as master:
+            report.served = Served(self.opts, [], master.digest)
+            master.sync()
+            report.served.learn("base")
+            yield report
+            master.undo_dry_run()
 
     def sync(self, **arguments):
-        with self.rollout(**arguments) as master:
-            return master
+        with self.rollout(**arguments) as report:
+            return report
 
 
 def tree(folder):
@@ -107,13 +116,13 @@ def test_it_leaves_what_stock_does(site, tmp_path, config):
     for _ in range(2):
         forms = ["modules", "utils"]
         names = [name for form in forms for name in salt.utils.extmods.sync(stock, form)[0]]
-        assert sorted(site.sync().changes["synced"]) == sorted(names)
+        assert sorted(site.sync().master["synced"]) == sorted(names)
         assert tree(site.extmods) == tree(tmp_path / "stock")
         for name in ("modules/new.py", "modules/changed.py", "modules/notes.txt", "utils/kit/a.py"):
             site.serve(f"_{name}", "new = True")
         while old:
             old.pop().unlink()
-    assert site.sync().changes == {"synced": [], "removed": []}
+    assert site.sync().master == {"synced": [], "removed": []}
 
 
 @pytest.mark.parametrize(
@@ -137,7 +146,7 @@ def test_a_bad_push_leaves_the_master_as_it_was(site, path, text, cause):
     before = tree(site.extmods)
     site.serve("_modules/innocent.py", "")
     site.serve(path, text)
-    with pytest.raises(MasterRefusal, match=cause):
+    with pytest.raises(CommandExecutionError, match=cause):
         site.sync()
     assert tree(site.extmods) == before
 
@@ -150,10 +159,10 @@ def test_the_verdict_is_the_same_whatever_has_come_first(site, text):
     site.serve("_utils/kit.py", text)
     site.stock_sync()
     for test in (True, False, False):
-        with pytest.raises(MasterRefusal, match=r"_utils/kit\.py"):
+        with pytest.raises(CommandExecutionError, match=r"_utils/kit\.py"):
             site.sync(test=test)
     site.serve("_utils/kit.py", "")
-    assert site.sync().changes["synced"] == ["utils.kit"]
+    assert site.sync().master["synced"] == ["utils.kit"]
 
 
 def test_a_refusal_names_a_way_to_accept_the_push(site):
@@ -161,22 +170,24 @@ def test_a_refusal_names_a_way_to_accept_the_push(site):
     site.serve("_pillar/vault.py", EXT_PILLAR)
     site.sync()
     site.serve("_pillar/vault.py", "typo")
-    with pytest.raises(MasterRefusal, match=r"'saltutil\.keep_last_good: False' in the master's"):
+    with pytest.raises(
+        CommandExecutionError, match=r"'saltutil\.keep_last_good: False' in the master's"
+    ):
         site.sync()
     site.opts["saltutil.keep_last_good"] = False
-    assert site.sync().broken == ["pillar.vault"]
+    assert site.sync().broken_on_master == ["pillar.vault"]
     del site.opts["saltutil.keep_last_good"]
-    assert site.sync().changes == {"synced": [], "removed": []}
+    assert site.sync().master == {"synced": [], "removed": []}
 
 
 def test_without_its_record_the_master_says_so_and_goes_by_what_it_holds(site):
     site.serve("_modules/lookup.py", "")
-    assert not site.sync().lacks_record
+    assert not site.sync().master_lacks_record
     site.serve("_modules/lookup.py", "typo")
     site.stock_sync()
     write(next(site.root.glob("cache/saltutil-wait-rollout-*.zip")), "damaged")
-    assert site.sync().lacks_record
-    assert not site.sync().lacks_record
+    assert site.sync().master_lacks_record
+    assert not site.sync().master_lacks_record
 
 
 def test_a_module_that_only_a_minion_can_load_is_left_out_unless_pillar_calls_it(site):
@@ -186,12 +197,12 @@ def test_a_module_that_only_a_minion_can_load_is_left_out_unless_pillar_calls_it
     site.sync()
     denied = "raise PermissionError(13, 'only for root')"
     site.serve("_modules/agent.py", denied)
-    assert site.sync().left_out[0].startswith("_modules/agent.py raises PermissionError")
+    assert site.sync().left_out_on_master[0].startswith("_modules/agent.py raises PermissionError")
     site.stock_sync()
-    assert site.sync().changes == {"synced": [], "removed": ["modules.agent"]}
+    assert site.sync().master == {"synced": [], "removed": ["modules.agent"]}
     site.serve("_modules/lookup.py", denied)
     with pytest.raises(
-        MasterRefusal, match=r"pillar calls .* _modules/lookup.py raises PermissionError"
+        CommandExecutionError, match=r"pillar calls .* _modules/lookup.py raises PermissionError"
     ):
         site.sync()
     assert tree(site.extmods) == {"modules/lookup.py": "def key(): return 1"}
@@ -201,11 +212,11 @@ def test_what_the_master_holds_broken_is_named_and_stops_nothing(site):
     site.opts["ext_pillar"] = [{"cmd_json": "true"}, {"vaullt": {}}]
     write(site.extmods / "pillar/by_hand.py", EXT_PILLAR)
     site.serve("_modules/relic.py", "print 'x'")
-    assert site.sync().broken == ["modules.relic", "pillar.vaullt"]
+    assert site.sync().broken_on_master == ["modules.relic", "pillar.vaullt"]
     site.serve("_modules/good.py", "")
-    assert site.sync().changes["synced"] == ["modules.good"]
+    assert site.sync().master["synced"] == ["modules.good"]
     site.serve("_utils/typo.py", "def (")
-    with pytest.raises(MasterRefusal, match=r"^_utils/typo.py has a syntax error"):
+    with pytest.raises(CommandExecutionError, match=r"^_utils/typo.py has a syntax error"):
         site.sync()
 
 
@@ -218,14 +229,14 @@ def test_it_takes_a_tree_that_a_minion_takes(site):
     site.serve("_modules/web.py", "def __virtual__(): return __grains__['role'] == __pillar__['a']")
     site.serve("_modules/agent.py", "def __virtual__(): return __opts__['only_on_minions']")
     site.serve("_wrapper/ssh.py", "def __virtual__(): return __only_under_salt_ssh__")
-    assert len(site.sync().changes["synced"]) == 6
+    assert len(site.sync().master["synced"]) == 6
 
 
 def test_a_missing_root_retires_nothing(site):
     site.serve("_modules/lookup.py", "")
     site.sync()
     (site.root / "base").rename(site.root / "away")
-    with pytest.raises(MasterRefusal, match="no files at all"):
+    with pytest.raises(CommandExecutionError, match="no files at all"):
         site.sync()
     assert list(tree(site.extmods)) == ["modules/lookup.py"]
 
@@ -236,15 +247,15 @@ def test_it_deletes_only_what_a_sync_has_seen_served(site):
     retired = site.serve("_pillar/retired.py", EXT_PILLAR)
     site.sync()
     retired.unlink()
-    assert site.sync(test=True).changes["removed"] == ["pillar.retired"]
-    assert site.sync().changes["removed"] == ["pillar.retired"]
+    assert site.sync(test=True).master["removed"] == ["pillar.retired"]
+    assert site.sync().master["removed"] == ["pillar.retired"]
     assert list(tree(site.extmods)) == ["pillar/tower.py"]
     write(by_hand.with_name("retired.py"), "# by hand")
-    assert site.sync().changes["removed"] == []
+    assert site.sync().master["removed"] == []
     reverted = site.serve("_modules/reverted.py", "")
     site.stock_sync()
     reverted.unlink()
-    assert site.sync().changes["removed"] == ["modules.reverted"]
+    assert site.sync().master["removed"] == ["modules.reverted"]
 
 
 def test_it_installs_no_new_grain_and_keeps_up_those_that_it_holds(site):
@@ -256,13 +267,13 @@ def test_it_installs_no_new_grain_and_keeps_up_those_that_it_holds(site):
     site.serve("_grains/_shared.py", "")
     site.serve("_grains/kept.py", "def rack(): return {'rack': 'r1'}")
     held[1].unlink()
-    assert site.sync().changes == {
+    assert site.sync().master == {
         "synced": ["grains._shared", "grains.kept", "grains.pack.part"],
         "removed": ["grains.retired"],
     }
     # An operator takes them off the master, and they stay off.
     shutil.rmtree(site.extmods / "grains")
-    assert site.sync().changes == {"synced": [], "removed": []}
+    assert site.sync().master == {"synced": [], "removed": []}
     assert tree(site.extmods) == {}
 
 
@@ -278,7 +289,7 @@ def test_dry_runs_that_overlap_leave_the_master_as_it_was(site):
     with site.rollout(test=True):
         assert sorted(tree(site.extmods)) == ["modules/lookup.py", "modules/new.py"]
         second.start()
-        lock = (site.root / "cache/saltutil-wait-dry-run.lock").stat().st_ino
+        lock = (site.root / "run").stat().st_ino
         locks = pathlib.Path("/proc/locks")
 
         def is_waiting():
@@ -291,19 +302,16 @@ def test_dry_runs_that_overlap_leave_the_master_as_it_was(site):
 
 def test_a_dry_run_does_not_undo_a_rollout_that_overtakes_it(site):
     site.serve("_modules/new.py", "")
-    with site.rollout(test=True) as master:
+    with site.rollout(test=True) as report:
         site.sync()
-        master.undo_dry_run()
     assert list(tree(site.extmods)) == ["modules/new.py"]
-    assert master.warnings[0].startswith("another sync changed the master's modules")
+    assert report.warnings[0].startswith("another sync changed the master's modules")
 
 
 def test_base_may_be_one_of_the_environments_of_env(site):
     site.opts["file_roots"] = {"__env__": [str(site.root / "__env__")]}
     site.serve("_modules/lookup.py", "")
-    master = site.sync()
-    assert master.changes["synced"] == ["modules.lookup"]
-    assert len(master.served.environments) > 1
+    assert site.sync().master["synced"] == ["modules.lookup"]
 
 
 @pytest.mark.parametrize("bad", ["fresh", "G@role", "E@(", "G@a:b and", "( G@a:b", "L@a L@b"])
@@ -313,18 +321,21 @@ def test_expect_is_refused_as_a_minion_would_refuse_it(site, bad):
 
 
 def test_a_runner_without_its_modules_takes_those_of_its_own_environment(site, monkeypatch):
-    monkeypatch.setattr(_rollout_engine, "__file__", str(site.extmods / "runners/master.py"))
+    place = site.extmods / "runners/_saltutil_rollout/master.py"
+    monkeypatch.setattr(master_module, "__file__", str(place))
     site.opts["fileserver_list_cache_time"] = 0
     write(site.extmods / "modules/_saltutil_of_an_older_release.py", "")
     with pytest.raises(SaltRunnerError, match="needs the _modules folder"):
         site.sync()
     site.opts["file_roots"]["code"] = [str(site.root / "code")]
     for path in own_files():
-        write(site.root / "code" / path.parent.name / path.name, path.read_text())
+        write(site.root / "code" / path.relative_to(REPO), path.read_text())
     with pytest.raises(SaltRunnerError, match="needs the _modules folder"):
         site.sync()
     write(site.root / "cache/files/code/_runners/saltutil_rollout.py", "as sync_runners leaves it")
+    write(site.root / "code/_modules/_saltutil_pack/part.py", "")
     assert site.sync().served.has("code", "_modules/saltutil.py")
+    assert (site.root / "cache/files/code/_modules/_saltutil_pack/part.py").exists()
 
 
 def test_a_digest_saves_the_hash_requests_of_all_but_the_changed_files_part(site):
@@ -360,15 +371,16 @@ def test_a_digest_saves_the_hash_requests_of_all_but_the_changed_files_part(site
 def test_the_runners_own_files_are_not_renewed_like_a_users_helpers(site):
     """Each of the master's trials would parse and import all of them again."""
     for path in runner_files():
-        write(site.extmods / "runners" / path.name, path.read_text())
+        write(site.extmods / "runners" / path.relative_to(REPO / "_runners"), path.read_text())
     write(site.extmods / "utils/helper.py", "")
     runner = runpy.run_path(str(site.extmods / "runners/saltutil_rollout.py"))
     with mock.patch.dict(sys.modules), mock.patch.object(sys, "path", sys.path.copy()):
         sys.path.append(str(site.extmods / "utils"))
-        ours = runner["_sibling"]("replies")
+        ours = runner["_import"]("then")
         theirs = importlib.import_module("helper")
         write(site.extmods / "utils/helper.py", "NEW = 1")
-        write(site.extmods / "runners/_rollout_replies.py", "NEW = 1")
+        write(site.extmods / "runners/_saltutil_rollout/then.py", "NEW = 1")
         renew_imports(site.opts)
         assert sys.modules[theirs.__name__] is not theirs
         assert sys.modules[ours.__name__] is ours
+        assert runner["_import"]("then").NEW == 1  # The runner itself sees to that.

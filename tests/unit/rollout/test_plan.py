@@ -2,8 +2,9 @@
 
 import pytest
 
-from _runners._rollout_report import Report, line
-from _runners._rollout_steps import MinionOutcome, Use
+from _runners._saltutil_rollout.git import Use
+from _runners._saltutil_rollout.plan import Outcome
+from _runners._saltutil_rollout.report import line
 from tests.lab.simulation import (
     ONE_ENVIRONMENT,
     PING,
@@ -12,6 +13,7 @@ from tests.lab.simulation import (
     Served,
     SimulatedBus,
     details,
+    result,
     simulate,
 )
 
@@ -31,7 +33,6 @@ def takes(*parameters):
 
 
 IS_STOCK = takes("clean_pillar_cache")
-IS_OLDER = takes("clean_pillar_cache", "wait")
 IS_CURRENT = takes("clean_pillar_cache", "wait", "served")
 IS_CURRENT_ON_3006_0 = takes("wait", "served")
 OLD_PYTHON = "saltutil-wait needs Python 3.10 or later, and this minion has 3.6.15. Upgrade it"
@@ -52,6 +53,7 @@ class Run:
         answers = list(answers)
         self.jobs = []
         self.args = []
+        self.arguments = arguments
 
         def answer(minion, call):
             if call == PING:
@@ -69,16 +71,14 @@ class Run:
         self.seconds = bus.time
         self.outcome = fleet.window.outcomes["m"]
         self.plan = fleet.plans["m"]
-        self.line = line("m", self.outcome, self.plan.then)
+        self.line = line("m", self.outcome, self.plan)
 
     def each(self, argument):
         return [job.get(argument) for job in self.jobs]
 
-
-def result(outcomes, **known):
-    report = Report()
-    vars(report).update(outcomes=outcomes, **known)
-    return report.result()
+    def result(self, minions="m"):
+        plans = dict.fromkeys(minions, self.plan)
+        return result(dict.fromkeys(minions, self.outcome), plans, self.arguments)
 
 
 @pytest.mark.parametrize(
@@ -95,11 +95,6 @@ def test_one_job_is_enough(answer, served, arguments):
     waiting = {"wait": True, "details": True, "clean_pillar_cache": True, "timeout": 120}
     assert run.outcome.status == "live"
     assert run.jobs == [{"function": "sync_all", "served": {"base": "new"}, **waiting, **arguments}]
-
-
-@pytest.mark.parametrize("test", [False, True])
-def test_a_release_before_3_is_told_how_to_upgrade(test):
-    assert "sync_all wait=False" in Run([REFUSED, IS_OLDER], test=test).outcome.cause
 
 
 def test_for_commit_a_minion_with_stocks_sync_is_asked_which_environments_it_uses():
@@ -136,7 +131,7 @@ def options(**lists):
 def test_a_stock_minion_gets_our_files_and_no_stock_sync():
     run = Run([REFUSED, IS_STOCK, options(), *[DONE] * 4, IS_CURRENT, IDLE])
     assert run.each("function")[3:7] == ["cp.get_file", "cp.cache_file", "cp.get_file", "file.move"]
-    assert run.outcome.report["synced"] == ["modules.saltutil", "states.saltutil_refresh"]
+    assert run.plan.changes()["synced"] == ["modules.saltutil", "states.saltutil_refresh"]
 
 
 @pytest.mark.parametrize(("top", "source"), [(Answer({"prod": []}), "prod"), (REFUSED, "draft")])
@@ -157,7 +152,7 @@ def test_a_minion_that_keeps_us_out_is_left_alone(lists):
 def test_a_minion_that_keeps_only_the_states_out_gets_the_rest():
     lists = options(extmod_whitelist={"modules": ["saltutil"], "states": []})
     run = Run([REFUSED, IS_STOCK, lists, *[DONE] * 3, IS_CURRENT, IDLE])
-    assert run.outcome.report["synced"] == ["modules.saltutil"]
+    assert run.plan.changes()["synced"] == ["modules.saltutil"]
 
 
 def test_a_download_that_fails_is_not_put_in_place():
@@ -183,7 +178,12 @@ def test_a_stock_minion_is_left_alone_if_the_master_has_nothing_to_give_it():
 
 
 @pytest.mark.parametrize(
-    "answers", [[Answer({"modules": ["secret"]})], [Answer({"secret": 1}, False), IS_CURRENT]]
+    "answers",
+    [
+        [Answer({"modules": ["secret"]})],
+        [Answer({"secret": 1}, False), IS_CURRENT],
+        *([Answer({**details(), key: 7})] for key in ("changed", "code", "masters", "dropped")),
+    ],
 )
 def test_a_return_of_another_shape_fails_and_is_not_quoted(answers):
     assert Run(answers).line == "m: failed: it returned an unexpected dict"
@@ -193,7 +193,7 @@ def test_a_line_shows_only_modules_that_newly_do_not_load():
     not_loaded = {"modules.always": "no such platform", "modules.new": "it declines"}
     run = Run([Answer(details(not_loaded=not_loaded, newly_not_loaded=["modules.new"]))])
     assert run.line == "m: live: newly not loaded modules.new"
-    assert run.outcome.report["not_loaded"] == not_loaded
+    assert run.plan.changes()["not_loaded"] == not_loaded
     assert Run([Answer(details(not_loaded=not_loaded))]).line == "m: live: no changes"
 
 
@@ -201,7 +201,7 @@ def test_removed_keys_are_marked():
     dropped = {"pillar": ["lost"], "grains": []}
     run = Run([Answer(details(["changed", "lost"], dropped=dropped))], ONE_ENVIRONMENT)
     assert run.line == "m: live: pillar lost (removed), changed"
-    assert run.outcome.report["dropped"] == dropped
+    assert run.plan.changes()["dropped"] == dropped
 
 
 def test_a_dry_run_only_asks():
@@ -209,7 +209,7 @@ def test_a_dry_run_only_asks():
     assert run.each("function") == ["pending"]
     assert run.each("kwarg") == [{"clean_pillar_cache": True}]
     assert run.line == "m: pending: pillar a"
-    dry = result({"m": run.outcome}, test=True, then={"m": run.plan.then})
+    dry = run.result()
     assert dry["retcode"] == 0
     assert dry["then"] == {"m": [{"function": "state.apply", "passed": None}]}
     assert "Then: not run, because of test=True" in dry["summary"]
@@ -231,7 +231,7 @@ def test_a_sync_that_lacks_clean_pillar_cache_is_not_given_it():
 def test_a_python_that_is_too_old_is_named_and_the_push_is_not_blamed(test):
     too_old = Answer(f"ERROR: {OLD_PYTHON}", ok=False)
     for answers in ([too_old], [REFUSED, IS_CURRENT_ON_3006_0, too_old]):
-        failed = result({"m": Run(answers, test=test).outcome}, test=test)
+        failed = Run(answers, test=test).result()
         assert failed["failed"] == {"m": OLD_PYTHON}
         assert "revert" not in failed["summary"]
 
@@ -331,41 +331,15 @@ def test_a_job_that_a_living_minion_has_lost_is_given_up():
     assert run.seconds < 40
 
 
-@pytest.mark.parametrize("quote", [": key: secret\nmore secret", ":\nkey: secret"])
-@pytest.mark.parametrize("test", [False, True])
-def test_a_render_error_is_cut_before_it_quotes_pillar(quote, test):
-    head = "master a: the pillar failed to render: Failed to load ext_pillar vault"
-    run = Run([Answer(f"ERROR: {head}{quote}", ok=False)], test=test)
-    assert run.line == f"m: failed: {head}; see the master's log"
-    assert "secret" not in repr(result({"m": run.outcome}))
-
-
-@pytest.mark.parametrize(
-    ("errors", "shown"),
-    [
-        ("secret is no valid token", ""),
-        ("bad token secret (details in the master's log)", ""),
-        (
-            "secret; Rendering SLS 'db.users' failed. Please see master log for details.",
-            "Rendering SLS 'db.users' failed; ",
-        ),
-    ],
-)
-def test_of_an_earlier_releases_render_errors_only_known_phrases_are_shown(errors, shown):
-    head = "master a: the pillar failed to render: "
-    run = Run([Answer(f"ERROR: {head}{errors}. So nothing was installed", ok=False)])
-    assert run.outcome.cause == f"{head}{shown}see the master's log. So nothing was installed"
-
-
 def test_the_summary_ends_with_the_failures():
     outcomes = {
-        "a": MinionOutcome("failed", "broken", suspects_push=True),
-        "b": MinionOutcome("live", report={}),
-        "c": MinionOutcome("failed", "broken"),
-        "d": MinionOutcome("not_tried"),
+        "a": Outcome("failed", "broken", suspects_push=True),
+        "b": Outcome("live"),
+        "c": Outcome("failed", "broken"),
+        "d": Outcome("not_tried"),
     }
     known = {"stopped": "enough", "master": {"synced": ["pillar.new"], "removed": ["pillar.old"]}}
-    assert result(outcomes, **known)["summary"].splitlines() == [
+    assert result(outcomes, {"b": Run([IDLE]).plan}, **known)["summary"].splitlines() == [
         "Minions: 1 of 4 live, 1 not tried, 2 failed",
         "Master: synced pillar.new; removed pillar.old",
         "Stopped: enough",
@@ -378,10 +352,11 @@ def test_the_summary_ends_with_the_failures():
 
 @pytest.mark.parametrize("status", ["failed", "no_answer", "unfinished", "not_tried"])
 def test_only_live_minions_make_a_success(status):
-    live = {"a": MinionOutcome("live", report={})}
+    live = {"a": Outcome("live")}
+    plans = {"a": Run([IDLE]).plan}
     for key in ("retcode", "exit_code"):
-        assert result(live)[key] == 0
-        assert result({**live, "b": MinionOutcome(status)})[key] == 1
+        assert result(live, plans)[key] == 0
+        assert result({**live, "b": Outcome(status)}, plans)[key] == 1
 
 
 @pytest.mark.parametrize(
@@ -397,7 +372,7 @@ def test_only_live_minions_make_a_success(status):
     ],
 )
 def test_only_a_push_that_may_be_the_cause_is_to_be_reverted(answers, advised):
-    failed = result({"m": Run(answers, then="state.apply", then_timeout=60).outcome})
+    failed = Run(answers, then="state.apply", then_timeout=60).result()
     assert failed["retcode"] == 1
     assert ("revert" in failed["summary"]) is advised
 
@@ -407,7 +382,7 @@ def test_states_are_counted():
     ran["test_|-new_|-new_|-nop"]["changes"] = {"secret": 1}
     run = Run([IDLE, Answer(ran), Answer(True)], then=["state.apply", "app.check"])
     assert run.line == "m: live: passed state.apply (2 succeeded, 1 changed, 0 failed), app.check"
-    both = result(dict.fromkeys("ab", run.outcome), then=dict.fromkeys("ab", run.plan.then))
+    both = run.result("ab")
     assert "States: 4 succeeded, 2 changed, 0 failed, on 2 minions" in both["summary"]
 
 
@@ -415,14 +390,14 @@ def test_states_are_counted():
     ("synced", "removed", "shown"),
     [
         (
-            ["modules._saltutil_a", "modules.app", "modules.saltutil", "runners._rollout_a"],
-            ["modules._saltutil_old"],
-            "synced saltutil-wait 9.1, modules.app",
+            ["modules._saltutil_a.b", "modules.app", "modules.saltutil", "runners._saltutil_c.d"],
+            ["modules._saltutil_old", "runners._rollout_old"],
+            "synced saltutil-wait, modules.app",
         ),
         (["modules.saltutil_mine"], [], "synced modules.saltutil_mine"),
-        ([], ["modules._saltutil_a", "modules.saltutil"], "removed saltutil-wait 9.1"),
+        ([], ["modules._saltutil_a", "modules.saltutil"], "removed saltutil-wait"),
     ],
 )
 def test_our_own_files_are_named_as_one(synced, removed, shown):
-    summary = result({}, master={"synced": synced, "removed": removed}, release="9.1")["summary"]
+    summary = result({}, {}, master={"synced": synced, "removed": removed})["summary"]
     assert f"Master: {shown}" in summary.splitlines()

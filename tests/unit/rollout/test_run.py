@@ -6,26 +6,24 @@ from unittest import mock
 import pytest
 import salt.config
 
-from _runners import _rollout_run as run
-from _runners._rollout_bus import Bus
-from _runners._rollout_target import Ping, _by_id_alone
+from _runners._saltutil_rollout import run
+from _runners._saltutil_rollout.bus import Bus
+from _runners._saltutil_rollout.target import _by_id_alone
 from tests.lab.simulation import (
     ONE_ENVIRONMENT,
     PING,
     Answer,
     SimulatedBus,
     details,
+    target,
 )
 
 
 @pytest.fixture
 def master(monkeypatch):
-    master = mock.Mock(opts=salt.config.DEFAULT_MASTER_OPTS, served=ONE_ENVIRONMENT)
-    master.ping.return_value = Ping("*", "glob", PING, ["a", "b"])
-    master.configure_mock(changes={}, broken=[], warnings=[], left_out=[], lacks_record=False)
-    master.release.return_value = ""
-    master.target.syndics.return_value = set()
+    master = mock.Mock(opts=salt.config.DEFAULT_MASTER_OPTS, target=target(["a", "b"]))
     monkeypatch.setattr(run, "Master", lambda *_: master)
+    monkeypatch.setattr(run, "Served", lambda *_: ONE_ENVIRONMENT)
     monkeypatch.setattr(salt.config, "master_config", lambda _: master.opts)
     return master
 
@@ -65,7 +63,7 @@ def test_an_unexpected_error_fails_and_says_where_it_stood(roll_out):
     [(Answer(False), []), (Answer([]), []), (Answer("is not available", ok=False), ["b"])],
 )
 def test_only_a_minion_that_says_that_it_matches_is_started(roll_out, master, answer, failed):
-    master.ping.return_value = Ping("*", "glob", PING, ["a", "b"], is_question=True)
+    master.target.is_question = True
     sync = mock.Mock(return_value=Answer(details()))
     result = roll_out(sync, {"a": Answer(True), "b": answer}.get, output="json")
     sync.assert_called_once_with("a")
@@ -150,12 +148,18 @@ def test_what_needs_a_restart_is_named(roll_out, capsys, test):
 
 
 @pytest.mark.parametrize(("max_down", "retcode"), [(0, 1), (1, 0), ("49%", 1), ("50%", 0)])
-def test_max_down_excuses_that_many_missed_pings(roll_out, master, max_down, retcode):
+def test_max_down_excuses_that_many_missed_pings(roll_out, max_down, retcode):
     pings = {"a": Answer(True)}
     result = roll_out(lambda _: Answer(details()), pings.get, {"max_down": max_down})
     assert (result["retcode"], list(result["no_answer"])) == (retcode, ["b"])
     assert "Did not answer: b" in result["summary"]
-    master.check_commits.assert_called_once()
+
+
+def test_a_minion_that_is_down_does_not_leave_the_commit_unchecked(roll_out, monkeypatch):
+    monkeypatch.setattr(run.git, "serves", lambda remotes, commit, uses: uses is None)
+    arguments = {"max_down": 1, "commit": "abcdef0"}
+    result = roll_out(lambda _: Answer(details()), {"a": Answer(True)}.get, arguments)
+    assert result["error"].startswith("commit abcdef0 is not in what these minions are served")
 
 
 def test_max_down_excuses_neither_a_later_silence_nor_a_fleet_that_is_all_down(roll_out):

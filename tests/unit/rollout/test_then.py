@@ -2,9 +2,9 @@
 
 import pytest
 
-from _runners._rollout_arguments import Call
-from _runners._rollout_replies import Reply
-from _runners._rollout_then import count_states, fault_of
+from _runners._saltutil_rollout.arguments import Call
+from _runners._saltutil_rollout.bus import Return
+from _runners._saltutil_rollout.then import count_states, fault_of
 
 SOURCE = """
 plain: test.nop
@@ -28,7 +28,7 @@ def ran(*states):
 
 
 def said(value, ok=False, function="state.apply", **kwargs):
-    fault = fault_of(Call(function, kwargs=kwargs), Reply("1", ok, value), SOURCES)
+    fault = fault_of(Call(function, kwargs=kwargs), Return("1", "m", ok, value), SOURCES)
     return fault and fault.text
 
 

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 from salt.exceptions import SaltClientError
 
-from _runners._rollout_bus import Bus, Forwarded
+from _runners._saltutil_rollout.bus import Bus, Forwarded
 from tests.lab.simulation import PING, Answer, SimulatedBus, details, simulate
 
 LIVE, FAILS = Answer(details()), Answer("ERROR: broken", ok=False)

@@ -13,7 +13,7 @@ import re
 import subprocess
 import types
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import salt.fileserver.gitfs
 import salt.payload
@@ -22,8 +22,6 @@ import salt.utils.atomicfile
 import salt.utils.event
 import salt.utils.gitfs
 from salt.exceptions import GitLockError, SaltRunnerError
-
-from ._rollout_steps import Use
 
 GITFS_NAMES = ("git", "gitfs")
 # One of salt.utils.gitfs's providers.
@@ -34,6 +32,14 @@ _PREFIXES = {"branch": "refs/remotes/origin/", "tag": "refs/tags/"}
 _ANY_KIND = (*_PREFIXES, "sha")
 # How much history to fetch into a shallow clone. Git takes the last for "all of it".
 _DEPTHS = (100, 2**31 - 1)
+
+
+class Use(NamedTuple):
+    """The environments that a minion takes its code and its pillar from."""
+
+    saltenvs: tuple[str, ...]
+    pillarenv: str | None = None  # None takes every pillar environment.
+    own_saltenv: str | None = None  # The minion's option. An __env__ remote falls back on it.
 
 
 def uses_gitfs(opts: dict[str, Any]) -> bool:

@@ -11,8 +11,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ._rollout_arguments import Call
-from ._rollout_replies import Reply, is_unavailable, met_a_state_run
+from .arguments import Call
+from .bus import Return
 
 # Gives the source of an SLS by its name, or None if the master does not serve it.
 Sources = Callable[[str], "str | None"]
@@ -41,7 +41,7 @@ class ThenFault(NamedTuple):
     suspects_push: bool = True
 
 
-def fault_of(call: Call, reply: Reply, sources: Sources) -> ThenFault | None:
+def fault_of(call: Call, reply: Return, sources: Sources) -> ThenFault | None:
     """Say how *call* has failed, or give None if it has passed."""
     if reason := _why_it_did_not_start(call.function, reply):
         return ThenFault(reason, suspects_push=False)
@@ -70,7 +70,19 @@ def count_states(value: object, sources: Sources) -> dict[str, object] | None:
     }
 
 
-def _why_it_did_not_start(function: str, reply: Reply) -> str | None:
+def is_unavailable(function: str, reply: Return) -> bool:
+    return str(reply.value).startswith(f"'{function}' is not available")
+
+
+def met_a_state_run(reply: Return) -> bool:
+    """Tell whether Salt has refused to start a state run, because another one is going on."""
+    errors = _errors(reply)
+    return bool(errors) and all(
+        re.match(r'The function "[^"]+" is running as PID', error) for error in errors
+    )
+
+
+def _why_it_did_not_start(function: str, reply: Return) -> str | None:
     """Recognise Salt's own refusals to run a function. None if it may have run."""
     if is_unavailable(function, reply):
         return "is not available: check its name"
@@ -85,7 +97,7 @@ def _why_it_did_not_start(function: str, reply: Reply) -> str | None:
     return None
 
 
-def _is_disabled(reply: Reply) -> bool:
+def _is_disabled(reply: Return) -> bool:
     # A disabled highstate has return code 0, and its result is the text "False".
     if isinstance(reply.value, Mapping):
         return (reply.value.get("result"), reply.value.get("comment")) == ("False", "Disabled")
@@ -93,7 +105,7 @@ def _is_disabled(reply: Reply) -> bool:
 
 
 def _why_not_applied(
-    call: Call, reply: Reply, states: States, sources: Sources
+    call: Call, reply: Return, states: States, sources: Sources
 ) -> ThenFault | None:
     """A state run passes only on the results of its states. Its return code is no evidence."""
     if errors := _errors(reply):
@@ -108,7 +120,7 @@ def _why_not_applied(
     return None
 
 
-def _errors(reply: Reply) -> list[str]:
+def _errors(reply: Return) -> list[str]:
     """Give the list that a state run returns if it does not get as far as its first state."""
     if reply.ok or not isinstance(reply.value, list):
         return []

@@ -17,7 +17,7 @@ import salt.utils.args
 import salt.utils.event
 from salt.exceptions import SaltClientError, SaltException
 
-from ._rollout_arguments import Call
+from .arguments import Call
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,8 @@ class Return(NamedTuple):
     jid: str
     minion: str
     ok: bool
-    value: object
+    value: Any
+    silence: str | None = None  # Why the minion has returned nothing, if that is so.
     may_be_ssh: bool = False  # It has come through either salt-ssh or a syndic.
     via_peer: bool = False  # It has come through another master of this cluster.
 
@@ -87,7 +88,7 @@ class Bus:
     def now(self) -> float:
         return time.monotonic()
 
-    def fire(self, tag: str, data: dict[str, object]) -> None:
+    def fire(self, tag: str, data: Mapping[str, object]) -> None:
         """Fire an event. A master that cannot take it must not cost the caller the result."""
         try:
             self._events.fire_event(data, tag)
@@ -161,7 +162,7 @@ class Bus:
             # Only a return that the minion itself has sent to this master has that key.
             may_be_ssh = self._opts["enable_ssh_minions"] and "cmd" not in data
             via_peer = "__peer_id" in data
-            self._heard.put(Return(jid, minion, ok, data.get("return"), may_be_ssh, via_peer))
+            self._heard.put(Return(jid, minion, ok, data.get("return"), None, may_be_ssh, via_peer))
         elif (found := _FORWARDED.fullmatch(tag)) and isinstance(data.get("minions"), list):
             minions = [str(name) for name in data["minions"]]
             self._heard.put(Forwarded(found["jid"], found["syndic"], minions))

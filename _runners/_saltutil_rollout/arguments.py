@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import salt.utils.args
@@ -28,7 +28,7 @@ _TARGET_TYPES = (
 )
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _THEN_FORM = (
-    "then must be a function, or a list of them with arguments as for module.run, such as "
+    "a function, or a list of them with arguments as for module.run, such as "
     "[{state.apply: [app, {queue: True}]}, mine.update]"
 )
 
@@ -92,22 +92,33 @@ def parse(
     # None means "not given", so that a template can pass on a value that it may not have.
     given = {name: value for name, value in given.items() if value is not None}
 
-    tgt_type = _tgt_type(given.pop("tgt_type", "compound"))
-    target = _target(given.pop("target", ""), tgt_type)
-    readers: dict[str, Any] = {
-        "saltenv": lambda value: ",".join(names_in("saltenv", value)),
-        "batch": _batch,
-        "timeout": lambda value: _seconds("timeout", value),
-        "max_failures": _max_failures,
-        "max_down": _max_down,
-        "commit": _commits,
-        "expect": lambda value: _expect(value, nodegroups or {}),
-        "then": _then,
-        "then_timeout": lambda value: _seconds("then_timeout", value),
-        "test": lambda value: flag("test", value),
+    # Each function reads one argument, or raises ValueError. The text says what would have done.
+    seconds = _seconds, "a number of seconds, or 0 for no limit"
+    readers: dict[str, tuple[Callable[[object], Any], str]] = {
+        "tgt_type": (_tgt_type, f"one of {', '.join(_TARGET_TYPES)}"),
+        "saltenv": (lambda value: ",".join(names_in("saltenv", value)), "a name"),
+        "batch": (_batch, "a whole number above 0, or a percentage such as 10%"),
+        "timeout": seconds,
+        "max_failures": (_count, "a whole number above 0; leave it out to go on to the end"),
+        "max_down": (_share, "a whole number, or a percentage such as 5%"),
+        "commit": (_commits, "a git commit hash, of at least 7 characters, or a list of them"),
+        "expect": (
+            lambda value: _expect(value, nodegroups or {}),
+            "a condition, or a list of conditions, as text",
+        ),
+        "then": (_then, _THEN_FORM),
+        "then_timeout": seconds,
+        "test": (lambda value: flag("test", value), "true or false"),
     }
-    checked = {name: readers[name](value) for name, value in given.items()}
-    return RolloutSettings(target, tgt_type, **checked)
+    target = given.pop("target", "")
+    checked = {}
+    for name, value in given.items():
+        read, form = readers[name]
+        try:
+            checked[name] = read(value)
+        except ValueError:
+            raise SaltInvocationError(f"{name} must be {form}") from None
+    return RolloutSettings(_target(target, checked.get("tgt_type")), **checked)
 
 
 def expand_nodegroups(compound: str, nodegroups: Mapping[str, object]) -> str:
@@ -167,11 +178,11 @@ def names_in(argument: str, value: object, at_least: int = 1) -> list[str]:
 
 def _tgt_type(value: object) -> str:
     if _text(value) not in _TARGET_TYPES:
-        raise SaltInvocationError(f"tgt_type must be one of {', '.join(_TARGET_TYPES)}")
+        raise ValueError
     return _text(value)
 
 
-def _target(value: object, tgt_type: str) -> str | list[str]:
+def _target(value: object, tgt_type: str | None) -> str | list[str]:
     if value == "":
         raise SaltInvocationError("a target is required, as in: saltutil.rollout '*'")
     if tgt_type == "list":
@@ -181,46 +192,29 @@ def _target(value: object, tgt_type: str) -> str | list[str]:
     return str(value)
 
 
-def _share(value: object) -> Share | None:
+def _share(value: object) -> Share:
     text = _text(value)
-    if re.fullmatch(r"[0-9]{1,9}", text):
-        return Share(int(text))
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?%", text) and float(text[:-1]) <= 100:
-        return Share(float(text[:-1]), is_percentage=True)
-    return None
+    share = Share(float(text[:-1]), is_percentage=True) if text.endswith("%") else Share(int(text))
+    if not 0 <= share.number <= (100 if share.is_percentage else math.inf):
+        raise ValueError
+    return share
 
 
 def _batch(value: object) -> Share:
-    share = _share(value)
-    if share is None or not share.number:
-        raise SaltInvocationError(
-            "batch must be a whole number above 0, or a percentage such as 10%"
-        )
-    return share
+    if not _share(value).number:
+        raise ValueError
+    return _share(value)
 
 
-def _max_down(value: object) -> Share:
-    share = _share(value)
-    if share is None:
-        raise SaltInvocationError("max_down must be a whole number, or a percentage such as 5%")
-    return share
+def _seconds(value: object) -> float:
+    if not 0 <= float(_text(value)) < math.inf:
+        raise ValueError
+    return float(_text(value))
 
 
-def _seconds(argument: str, value: object) -> float:
-    try:
-        seconds = float(_text(value))
-    except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds < math.inf:
-        raise SaltInvocationError(f"{argument} must be a number of seconds, or 0 for no limit")
-    return seconds
-
-
-def _max_failures(value: object) -> int:
-    if not re.fullmatch(r"0*[1-9][0-9]*", _text(value)):
-        raise SaltInvocationError(
-            "max_failures must be a whole number above 0; leave it out to go on to the end"
-        )
+def _count(value: object) -> int:
+    if int(_text(value)) < 1:
+        raise ValueError
     return int(_text(value))
 
 
@@ -229,9 +223,7 @@ def _commits(value: object) -> list[str]:
         value = value.split(",")
     commits = [_text(each).lower() for each in _listed(value)]
     if not commits or not all(re.fullmatch(r"[0-9a-f]{7,64}", each) for each in commits):
-        raise SaltInvocationError(
-            "commit must be a git commit hash, of at least 7 characters, or a list of them"
-        )
+        raise ValueError
     return commits
 
 
@@ -239,7 +231,7 @@ def _expect(value: object, nodegroups: Mapping[str, object]) -> list[str]:
     given = _listed(value)
     texts = [each.strip() for each in given if isinstance(each, str) and each.strip()]
     if not texts or len(texts) != len(given):
-        raise SaltInvocationError("expect must be a condition, or a list of conditions, as text")
+        raise ValueError
     conditions = []
     for text in texts:
         condition = expand_nodegroups(text, nodegroups)
@@ -253,14 +245,10 @@ def _expect(value: object, nodegroups: Mapping[str, object]) -> list[str]:
 def _then(value: object) -> list[Call]:
     calls = []
     for item in _listed(value):
-        if isinstance(item, str):
-            calls.append(_call(item, None))
-        elif isinstance(item, Mapping) and item:
-            calls += [_call(function, arguments) for function, arguments in item.items()]
-        else:
-            raise SaltInvocationError(_THEN_FORM)
+        functions = item if isinstance(item, Mapping) and item else {str(item): None}
+        calls += [_call(function, arguments) for function, arguments in functions.items()]
     if not calls:
-        raise SaltInvocationError(_THEN_FORM)
+        raise ValueError
     return calls
 
 
@@ -268,11 +256,11 @@ def _call(name: object, arguments: object) -> Call:
     """Read one function of ``then``. No error quotes an argument, which may be a pillar value."""
     function = _text(name)
     if not re.fullmatch(r"[\w-]+\.\w+", function):
-        raise SaltInvocationError(_THEN_FORM)
+        raise ValueError
     if arguments is None:
         return Call(function)
     if not isinstance(arguments, (list, tuple)):
-        raise SaltInvocationError(f"{_THEN_FORM}; the arguments of {function} are not a list")
+        raise SaltInvocationError(f"then: the arguments of {function} are not a list")
     args = []
     kwargs: dict[str, object] = {}
     for argument in arguments:

@@ -18,7 +18,7 @@ from typing import Any
 import salt.utils.reactor
 from salt.exceptions import SaltInvocationError
 
-from ._rollout_arguments import master_option, names_in
+from .arguments import master_option, names_in
 
 
 def authorize_rollout(opts: Mapping[str, Any], caller: str) -> None:
