@@ -1,13 +1,22 @@
 """Salt's ``saltutil``, with refreshes and syncs that can wait until the change is live.
 
-**To see how a call waits, read** ``_saltutil_job_wait.py`` **next.** It is one page: listen, make
-sure of the hook, fire, block. A call gets there from ``_dispatch`` in this file, by way of::
+The code is in three layers. Each builds on the one before, and the first is complete by itself:
 
-    job_call.run -> job_steps.WaitingCall -> job_refresh.Job.refresh -> job_wait.Daemon.refresh
+* the refresh: this file, and the ``_saltutil_*.py`` files beside it, which are called *helpers*;
+* the sync, in ``_saltutil_sync/``;
+* the rollout, in ``_runners/``.
+
+**To see how a call waits, read these next.** ``_dispatch`` in this file leads to the first::
+
+    _saltutil_call.py       the steps of a call
+    _saltutil_wait.py       the job's half: listen, make sure of the hook, fire, block
+    _saltutil_protocol.py   what the two halves say to each other
+    _saltutil_hook.py       the daemon's half: hear the request, refresh, answer
+    _saltutil_queue.py      the order of the daemon's refreshes
 
 This file hides the stock module, and Salt has no fallback if it fails to load. It therefore
-needs none of its ``_saltutil_*`` helpers to load, and every stock function works without
-them: an operator can always sync a fix.
+needs none of its helpers to load, and every stock function works without them: an operator can
+always sync a fix.
 
 For the same reason it is written for Python 3.6, on which SUSE ships Salt. The helpers need 3.10,
 so on an older Python every plain call is stock's.
@@ -262,9 +271,11 @@ def hook_status() -> Dict[str, object]:
     }
     problems: List[str] = []
     try:
-        contract = _helper("salt_contract")
-        problems += contract.problems(*contract.ON_A_MINION)
-        status.update(_helper("job_status").status(_own_opts()))
+        compat = _helper("compat")
+        problems += compat.problems(*compat.ON_A_MINION)
+        status.update(_helper("wait").daemon_status(_own_opts()))
+        if not _is_salt_ssh(_own_opts()):
+            status.update(_helper("sync.record").refusal_status(_own_opts()))
     except CommandExecutionError as exc:
         status["daemon"] = "unknown"
         problems.append(str(exc))
@@ -339,7 +350,7 @@ def rerun(
         asked = _Asked(True, timeout, details=True, expect=expect, dry_run=opts["test"])
         return _dispatch(opts, "sync_all", asked, {"saltenv": saltenv})
 
-    return _checked_helper("salt_apply", opts).rerun(opts, __salt__, mods, expect, sync)
+    return _checked_helper("sync.apply", opts).rerun(opts, __salt__, mods, expect, sync)
 
 
 # The arguments.
@@ -465,19 +476,20 @@ def _keep_option(minion_opts: Opts, strict: bool = False) -> Optional[bool]:
     return _checked_option("keep_last_good", value, _flag, strict)
 
 
-def _keep_option_of_the_minion(opts: Opts, strict: bool) -> Optional[bool]:
+def _keep_option_of_the_minion(opts: Opts, name: str, strict: bool) -> Optional[bool]:
     # Not by the job's pillar, or a run with another pillarenv would take the protection away.
     own = _minions_own_opts(opts)
     keep = _keep_option(own, strict)
     # The push may have broken the very pillar file that has the option.
-    if keep is None and "_errors" in (own.get("pillar") or {}) and _was_guarded(opts):
+    may_be_lost = keep is None and "_errors" in (own.get("pillar") or {})
+    if may_be_lost and name.startswith("sync_") and _was_guarded(opts):
         return True
     return keep
 
 
 def _was_guarded(opts: Opts) -> bool:
     try:
-        return bool(_helper("sync_refusal").was_guarded(opts))
+        return bool(_helper("sync.record").was_guarded(opts))
     except CommandExecutionError as exc:
         _log.debug("Cannot tell whether this minion was guarded: %s", exc)
         return False
@@ -510,7 +522,7 @@ def _settings(opts: Opts, name: str, asked: _Asked, stock_kwargs: Namespace) -> 
     else:
         wait = bool(option("wait", _flag))
         waits_by_option = wait
-    keep = _keep_option_of_the_minion(opts, strict=asks_to_wait)
+    keep = _keep_option_of_the_minion(opts, name, strict=asks_to_wait)
     timeout = None
     if asked.timeout is not None:
         timeout = _seconds("timeout", asked.timeout)
@@ -536,7 +548,7 @@ def _settings(opts: Opts, name: str, asked: _Asked, stock_kwargs: Namespace) -> 
         details=details,
         names_grains=not pillar_only,
         notify=notify,
-        expect=[] if expect is None else _helper("core_expect").parse(expect),
+        expect=[] if expect is None else _helper("expect").parse(expect),
         keep=keep,
         forces=typed_wait is False,
         stock_sync=bool(option("stock_sync", _flag)),
@@ -580,19 +592,25 @@ def _dispatch(opts: Opts, name: str, asked: _Asked, stock_kwargs: Namespace) -> 
 
 def _call(opts: Opts, name: str, asked: _Asked, stock_kwargs: Namespace) -> object:
     settings = _settings(opts, name, asked, stock_kwargs)
-    is_ours = settings.wait or settings.notify or (settings.keep and settings.forces)
+    if _is_salt_ssh(opts):
+        opts["clean_dynamic_modules"] = False
+    # By now, wait says whether to block, in place of this argument of refresh_modules.
+    arguments = {key: value for key, value in stock_kwargs.items() if key != "async"}
     # A sync that does not wait is ours too, because it must not delete saltutil-wait.
-    if not is_ours and not name.startswith("sync_"):
-        return _call_stock(name, _without_async(stock_kwargs), {"__opts__": opts})
+    syncs = name.startswith("sync_") and not _is_salt_ssh(opts)
+    if not (syncs or settings.wait or settings.notify or (settings.keep and settings.forces)):
+        return _call_stock(name, arguments, {"__opts__": opts})
     try:
-        return _call_ours(opts, name, settings, _without_async(stock_kwargs))
+        return _call_ours(opts, name, settings, arguments)
     except CommandExecutionError as exc:
         if not _may_fall_back(name, settings, exc):
             raise
-        _log_fallback(opts, name, settings, exc)
+        if settings.wait:
+            _log.error("saltutil.%s cannot wait, and does what stock Salt does: %s", name, exc)
+        elif sys.version_info >= _OLDEST_PYTHON:  # An old Python is no news at every highstate.
+            _log.warning("Falling back to stock saltutil.%s: %s", name, exc)
     # With its "async": stock's False blocks too, so a program that relies on it goes on working.
-    with _sparing_own_files(opts, name, stock_kwargs.get("extmod_blacklist")):
-        return _call_stock(name, stock_kwargs, {"__opts__": opts})
+    return _call_stock_sparing_us(name, stock_kwargs, {"__opts__": opts})
 
 
 def _may_fall_back(name: str, settings: Settings, error: Exception) -> bool:
@@ -601,49 +619,25 @@ def _may_fall_back(name: str, settings: Settings, error: Exception) -> bool:
         return False
     if getattr(error, "is_unsupported", False):
         return True
-    must_wait = settings.wait and not settings.is_side_effect
+    must_wait = settings.waits_by_option and not settings.is_side_effect
     must_judge = settings.guards and name.startswith("sync_")
     return isinstance(error, _OurFault) and not must_wait and not must_judge
 
 
-def _log_fallback(opts: Opts, name: str, settings: Settings, cause: Exception) -> None:
-    # An old Python stays old, so that is no news at every call.
-    if isinstance(cause, _OldPython) and not (settings.wait and _is_first_since_start(opts)):
-        return
-    if settings.wait:
-        _log.error("saltutil.%s cannot wait, and does what stock Salt does: %s", name, cause)
-    else:
-        _log.warning("Falling back to stock saltutil.%s: %s", name, cause)
-
-
-def _is_first_since_start(opts: Opts) -> bool:
-    """Be true once for each start of the daemon. Jobs are processes, so it takes a file."""
-    mark = pathlib.Path(opts["cachedir"], "saltutil-wait-logged")
-    pidfile = pathlib.Path(opts["pidfile"])
-    started = pidfile.stat().st_mtime if pidfile.exists() else 0
-    if mark.exists() and mark.stat().st_mtime >= started:
-        return False
-    try:
-        mark.touch()
-    except OSError as exc:
-        _log.debug("Could not write %s: %s", mark, exc)
-    return True
-
-
-def _without_async(stock_kwargs: Namespace) -> Namespace:
-    """Leave out that argument of ``refresh_modules``. By now, ``wait`` says whether to block."""
-    return {key: value for key, value in stock_kwargs.items() if key != "async"}
-
-
 def _call_ours(opts: Opts, name: str, settings: Settings, stock_kwargs: Namespace) -> object:
     def stock(**overrides: object) -> object:
-        return _call_stock(name, stock_kwargs, {"__opts__": opts, **overrides})
+        is_stocks_sync = settings.stock_sync and not settings.dry_run
+        call_stock = _call_stock_sparing_us if is_stocks_sync else _call_stock
+        return call_stock(name, stock_kwargs, {"__opts__": opts, **overrides})
 
-    call = _checked_helper("job_call", opts)
+    syncs = name.startswith("sync_") and not _is_salt_ssh(opts)
+    # The trial, which tells whether a module in expect loads, is a part of the sync.
+    needs_sync = syncs or _helper("expect").synced_names(settings.expect)
+    layer = _checked_helper("sync.call" if needs_sync else "call", opts)
     proxy = globals()["__proxy__"].value() if "__proxy__" in globals() else None
     invocation = Invocation(name, settings, stock, opts, __salt__, __pillar__, __context__, proxy)
     try:
-        return call.run(invocation)
+        return layer.run(invocation)
     except SaltException:
         raise
     except Exception as exc:
@@ -656,30 +650,29 @@ def _call_ours(opts: Opts, name: str, settings: Settings, stock_kwargs: Namespac
         ) from exc
 
 
+def _is_salt_ssh(opts: Opts) -> bool:
+    """Such a target has the modules that were shipped to it, and no way to ask for any.
+
+    So its sync is only a refresh, and must delete nothing. Nor is it shipped our sync's folder.
+    """
+    in_thin_dir = os.path.basename(os.path.normpath(opts["root_dir"])) == "running_data"
+    return bool(in_thin_dir and opts["file_client"] == "local")
+
+
 # The bootstrap. It has to touch Salt's private parts itself, because the helpers may be missing.
 
 _OLDEST_PYTHON = (3, 10)
 _PACKAGE_PREFIX = "_saltutil_wait_"
-# Each synced file of ours that Salt loads, and the files that go with it.
-_OWN_FILES = {
-    "modules/saltutil.py": ["modules/_saltutil_*.py"],
-    "states/saltutil_refresh.py": [],
-}
 # "python tests/stamp.py" writes these two. The names are here because the master's file list may be
 # too old to show them. By the digest, a highstate knows the helpers without asking for each one.
 _HELPERS = """
-    core_changes core_child core_data core_deadline core_expect core_faults core_files core_notes
-    core_own core_protocol core_reading daemon_connection daemon_hook daemon_live daemon_queue
-    daemon_refresh job_call job_guard job_handshake job_judge job_masters job_plain job_plan
-    job_refresh job_report job_status job_steps job_wait salt_apply salt_bus salt_contract
-    salt_frames salt_grain_files salt_grains salt_host salt_imports salt_loader salt_master
-    salt_matchers salt_minion salt_overlay salt_pillar salt_release salt_resources salt_self_check
-    salt_stack salt_top salt_tree salt_trial sync_baseline sync_bytecode sync_candidate sync_engine
-    sync_examine sync_install sync_master sync_pillar_use sync_refusal sync_restart sync_rules
-    sync_source sync_stock sync_verdict sync_wanted
+    bus call child compat data errors expect grains hook imports job minion overlay preview protocol
+    queue refresh report resources wait sync/__init__ sync/apply sync/call sync/engine sync/files
+    sync/judge sync/master sync/own sync/pillar_use sync/push sync/record sync/restart sync/server
+    sync/top sync/trial sync/wanted sync/workspace
 """
-_HELPERS_DIGEST = "0ec65e2ce5eb0f2d2445ef3d6c3692ec3f13b9faee1f46f5f012b33a207a0c2d"
-_UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_core_own.py.
+_HELPERS_DIGEST = "d666912dd79f62d1e9eb8282caee35af03bcc805bc1886a1be2e076885400e51"
+_UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_sync/own.py.
 # The state engine's reloads, a highstate's sync, and the one for sync_mods.
 _HOUSEKEEPING = (
     "salt.state.module_refresh",
@@ -735,10 +728,6 @@ class _Unsupported(CommandExecutionError):  # type: ignore[misc]
     is_unsupported = True
 
 
-class _OldPython(_Unsupported):
-    """The helpers do not even compile here."""
-
-
 def _own_opts() -> Opts:
     """Copy the options of the loader that is calling.
 
@@ -753,12 +742,25 @@ def _own_opts() -> Opts:
 # Calling the stock functions.
 
 
-def _rebound(members: Mapping[str, Any], namespace: Namespace) -> Namespace:
-    """Copy stock's functions and classes among *members*, with *namespace* for their globals.
+def _stock_globals() -> Namespace:
+    """Copy the stock module, so that its functions can be given our dunders.
 
-    A plain import would not do. Salt's loader passes over any function that belongs to another
-    module, and it gives ``__salt__`` and the other dunders only to the module that it has loaded.
+    A plain import would not do: Salt's loader gives ``__salt__`` and the others only to the module
+    that it has loaded. In the copy, the stock functions call each other, and never our wrappers.
+    Its names stay apart from those of this file, so a new one in Salt cannot replace one of ours.
     """
+    namespace = dict(vars(_stock))
+    namespace.update(_rebound(vars(_stock), namespace), **_dunders(globals()))
+    return namespace
+
+
+def _dunders(namespace: Namespace) -> Namespace:
+    members = list(namespace.items())  # Another thread may be loading this file again.
+    return {name: value for name, value in members if name[:2] == name[-2:] == "__"}
+
+
+def _rebound(members: Mapping[str, Any], namespace: Namespace) -> Namespace:
+    """Copy stock's functions and classes among *members*, with *namespace* for their globals."""
     copies: Namespace = {}
     for name, member in members.items():
         stock = member.__func__ if isinstance(member, (staticmethod, classmethod)) else member
@@ -767,8 +769,6 @@ def _rebound(members: Mapping[str, Any], namespace: Namespace) -> Namespace:
                 stock.__code__, namespace, name, stock.__defaults__, stock.__closure__
             )
             bound.__kwdefaults__ = stock.__kwdefaults__
-            bound.__doc__ = stock.__doc__
-            vars(bound).update(vars(stock))
             copies[name] = bound if stock is member else type(member)(bound)
         elif inspect.isclass(stock) and stock.__module__ == _stock.__name__:
             copies[name] = type(name, (stock,), _rebound(vars(stock), namespace))
@@ -776,22 +776,9 @@ def _rebound(members: Mapping[str, Any], namespace: Namespace) -> Namespace:
 
 
 def _call_stock(name: str, kwargs: Namespace, overrides: Namespace) -> object:
-    # A namespace per call: there the stock functions call each other, never our wrappers.
-    namespace = dict(globals())
-    namespace.update(_rebound(vars(_stock), namespace), **overrides)
+    namespace = _stock_globals()  # A copy for each call, because the overrides are its own.
+    namespace.update(overrides)
     return namespace[name](**kwargs)
-
-
-def _clear_cache() -> object:
-    """Spare our own files, or the next ``wait=True`` would silently be stock's."""
-    try:
-        overrides = {"os": _helper("sync_stock").os_that_spares_own_files(__opts__)}
-    except CommandExecutionError as exc:
-        _log.warning("Clearing saltutil-wait along with the cache: %s", exc)
-        overrides = {}
-    result = _call_stock("clear_cache", {}, overrides)
-    _mark_as_unsynced(__opts__)
-    return result
 
 
 # Finding out who calls.
@@ -883,28 +870,38 @@ def _called_by_salt_itself() -> bool:
     return False
 
 
-# Keeping our own files through a stock sync, for when the helpers cannot work.
+# Keeping our own files through Salt's own sync, and through its clear_cache.
 
 
-@contextlib.contextmanager
-def _sparing_own_files(opts: Opts, name: str, blacklist: object) -> Iterator[None]:
-    """Undo it if a stock sync deletes saltutil-wait only because its saltenv lacks that.
+def _call_stock_sparing_us(name: str, kwargs: Namespace, overrides: Namespace) -> object:
+    """Call a stock function, and put back those of our files that it should not have deleted.
 
-    Otherwise the next ``wait=True`` would silently be stock's. Restoring the files afterwards
-    relies on no part of Salt's sync, and on no helper.
+    Stock's sync deletes saltutil-wait if its saltenv or its whitelist lacks that, and the next
+    ``wait=True`` would silently be stock's. This way relies on no part of Salt, and on no helper.
     """
+    opts = overrides["__opts__"]
     folder = pathlib.Path(opts["extension_modules"])
+    groups = {
+        "modules/saltutil.py": [f"modules/{helper}" for helper in _helper_files()],
+        "states/saltutil_refresh.py": [],
+    }
     held = {}
-    for anchor, patterns in _OWN_FILES.items():
-        if name.startswith("sync_") and (folder / anchor).is_file():
-            paths = [path for pattern in (*patterns, anchor) for path in folder.glob(pattern)]
-            held[anchor] = {path: (path.read_bytes(), path.stat()) for path in paths}
+    for main, helpers in groups.items():
+        if (folder / main).is_file():
+            paths = [folder / each for each in (*helpers, main) if (folder / each).is_file()]
+            held[main] = {path: (path.read_bytes(), path.stat()) for path in paths}
     try:
-        yield
+        return _call_stock(name, kwargs, overrides)
     finally:
-        for anchor, files in held.items():
-            if not (folder / anchor).exists() and _is_still_wanted(opts, anchor, blacklist):
-                for path, (content, status) in files.items():
+        for main, files in held.items():
+            if (folder / main).exists():
+                # If it was upgraded, it fetches the helpers that go with it by itself.
+                stays = (folder / main).read_bytes() == files[folder / main][0]
+            else:
+                blacklist = kwargs.get("extmod_blacklist")
+                stays = name == "clear_cache" or _is_still_wanted(opts, main, blacklist)
+            for path, (content, status) in files.items():
+                if stays and not path.exists():
                     _restore(path, content, status)
 
 
@@ -924,7 +921,7 @@ def _is_still_wanted(opts: Opts, path: str, blacklist: object) -> bool:
 
 
 def _restore(path: pathlib.Path, content: bytes, status: os.stat_result) -> None:
-    path.parent.mkdir(mode=0o700, exist_ok=True)
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with salt.utils.atomicfile.atomic_open(str(path), "wb") as file:
         file.write(content)
     # With its old time it belongs to the same build, so the daemon's hook stays.
@@ -942,18 +939,24 @@ def _likely_saltenvs(opts: Opts) -> List[str]:
     return list(dict.fromkeys([*saltenvs, "base"]))
 
 
-def _missing_helpers() -> List[str]:
-    names = {f"_saltutil_{name}.py" for name in _HELPERS.split()}
-    return sorted(names.difference(os.listdir(os.path.dirname(__file__))))
+def _helper_files() -> List[str]:
+    return [f"_saltutil_{name}.py" for name in _HELPERS.split()]
 
 
-def _fetch_helpers(missing: List[str]) -> None:
+def _missing_helpers(with_sync: bool = True) -> List[str]:
+    folder = os.path.dirname(__file__)
+    needed = [name for name in _helper_files() if with_sync or "/" not in name]
+    return [name for name in needed if not os.path.exists(os.path.join(folder, name))]
+
+
+def _fetch_helpers() -> None:
     """Fetch helpers that a sync has left out, as one under an ``extmod_whitelist`` does."""
     opts = _own_opts()
     folder = os.path.dirname(__file__)
     if os.path.normpath(folder) != os.path.normpath(f"{opts['extension_modules']}/modules"):
         return  # This copy was not synced.
-    if len(missing) == len(_HELPERS.split()):  # A rollout has just copied this file here.
+    missing = _missing_helpers()
+    if missing == _helper_files():  # A rollout has just copied this file here.
         _mark_as_unsynced(opts)
     blacklist = (opts["extmod_blacklist"] or {}).get("modules") or ()
     # A dead master must not hold the call up for minutes before its own time limit has begun.
@@ -965,13 +968,15 @@ def _fetch_helpers(missing: List[str]) -> None:
             if not served or not filecmp.cmp(served, __file__, shallow=False):
                 continue
             for name in missing:
-                if os.path.splitext(name)[0] in blacklist:
+                if os.path.splitext(name)[0].replace("/", ".") in blacklist:
                     continue
                 cached = client.cache_file(f"salt://_modules/{name}", saltenv)
                 if cached:
                     staged = shutil.copy(cached, f"{folder}/_{uuid.uuid4().hex}.tmp")
                     shutil.copymode(__file__, staged)
-                    os.replace(staged, os.path.join(folder, name))
+                    target = os.path.join(folder, name)
+                    os.makedirs(os.path.dirname(target), mode=0o700, exist_ok=True)
+                    os.replace(staged, target)
             return
 
 
@@ -989,29 +994,28 @@ def _helper(name: str) -> types.ModuleType:
     runner calls this too, to get the master's own sync.
     """
     if sys.version_info < _OLDEST_PYTHON:
-        raise _OldPython(
+        raise _Unsupported(
             f"saltutil-wait needs Python {'.'.join(map(str, _OLDEST_PYTHON))} or later, and this "
             f"minion has {platform.python_version()}. Only calls that do not wait work here"
         )
     folder = os.path.dirname(__file__)
     try:
-        missing = _missing_helpers()
-        if missing and _daemon_loop() is None:
-            _fetch_helpers(missing)
-            missing = _missing_helpers()
+        with_sync = name.startswith("sync.")
+        if _missing_helpers(with_sync) and _daemon_loop() is None:
+            _fetch_helpers()
+        missing = _missing_helpers(with_sync)
         if missing:
             raise ImportError(f"{missing[0]} is missing")
-        files = [
-            (entry.path, entry.stat().st_size, entry.stat().st_mtime_ns)
-            for entry in os.scandir(folder)
-            if entry.name.startswith(("_saltutil_", "saltutil.")) and entry.name.endswith(".py")
-        ]
-        build = _PACKAGE_PREFIX + hashlib.sha256(ascii(sorted(files)).encode()).hexdigest()[:12]
+        paths = [os.path.join(folder, each) for each in ("saltutil.py", *_helper_files())]
+        statuses = {path: os.stat(path) for path in paths if os.path.exists(path)}
+        files = [(path, each.st_size, each.st_mtime_ns) for path, each in statuses.items()]
+        build = _PACKAGE_PREFIX + hashlib.sha256(ascii(files).encode()).hexdigest()[:12]
         if build not in sys.modules:
             package = types.ModuleType(build)
             package.__path__ = [folder]
             # Python remembers what the folder held, and would not find a helper that is new.
-            sys.path_importer_cache.pop(folder, None)
+            for each in (folder, os.path.join(folder, "_saltutil_sync")):
+                sys.path_importer_cache.pop(each, None)
             sys.modules.setdefault(build, package)
         return _import_past_damage(f"{build}._saltutil_{name}", folder)
     except Exception as exc:
@@ -1033,9 +1037,10 @@ def _import_past_damage(name: str, folder: str) -> types.ModuleType:
         return importlib.import_module(name)
     except (EOFError, ValueError) as exc:  # As Python's marshal module raises them.
         _log.warning("Removing the bytecode of saltutil-wait, which may be damaged: %s", exc)
-    for path in pathlib.Path(folder).glob("__pycache__/_saltutil_*.pyc"):
-        with contextlib.suppress(FileNotFoundError):  # Another job is doing the same.
-            path.unlink()
+    for pattern in ("__pycache__/_saltutil_*.pyc", "_saltutil_sync/__pycache__/*.pyc"):
+        for path in pathlib.Path(folder).glob(pattern):
+            with contextlib.suppress(FileNotFoundError):  # Another job is doing the same.
+                path.unlink()
     return importlib.import_module(name)
 
 
@@ -1053,8 +1058,8 @@ def _flush_own_bytecode() -> None:
 
 def _checked_helper(name: str, opts: Opts) -> types.ModuleType:
     """Import a helper that leans on Salt's private parts, if the core's are as it assumes."""
-    contract = _helper("salt_contract")
-    contract.require(*contract.core(opts))
+    compat = _helper("compat")
+    compat.require(*compat.core(opts))
     return _helper(name)
 
 
@@ -1089,19 +1094,43 @@ def _waitable(name: str, stock: Callable[..., object]) -> Callable[..., object]:
     return function
 
 
+def _unchanged(name: str, stock: Callable[..., object]) -> Callable[..., object]:
+    """Build the public function for a stock one. Salt's loader takes none of another module's."""
+
+    def function(*args: object, **kwargs: object) -> object:
+        _STOCK_GLOBALS.update(_dunders(globals()))  # The loader sets them after this file has run.
+        return _STOCK_GLOBALS[name](*args, **kwargs)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = stock.__doc__
+    vars(function)["__signature__"] = inspect.signature(stock)
+    return function
+
+
+def _clear_cache() -> object:
+    """Spare our own files, or the next ``wait=True`` would silently be stock's."""
+    result = _call_stock_sparing_us("clear_cache", {}, {"__opts__": __opts__})
+    _mark_as_unsynced(__opts__)
+    return result
+
+
 def _publish(*written_out: Callable[..., object]) -> None:
     """Offer all that the stock module offers, in one step: other threads share these globals."""
+    # Such as __proxyenabled__, which tells Salt's loader where the module may be used.
     python_own = set(vars(types.ModuleType(""))) | {"__file__", "__cached__", "__builtins__"}
-    offered = {name: value for name, value in vars(_stock).items() if name not in python_own}
-    for name, function in _rebound(vars(_stock), globals()).items():
-        offered[name] = function
-        if name == "clear_cache" and not inspect.signature(function).parameters:
+    offered = {key: value for key, value in _dunders(vars(_stock)).items() if key not in python_own}
+    for name, stock in vars(_stock).items():
+        is_stocks_own = inspect.isfunction(stock) and stock.__module__ == _stock.__name__
+        if name.startswith("_") or not is_stocks_own:
+            continue
+        offered[name] = _unchanged(name, stock)
+        if name == "clear_cache" and not inspect.signature(stock).parameters:
             _clear_cache.__name__ = name
-            _clear_cache.__doc__ = function.__doc__
+            _clear_cache.__doc__ = stock.__doc__
             offered[name] = _clear_cache
         elif name.startswith(("refresh_", "sync_")) or name.endswith("_refresh"):
             try:
-                offered[name] = _waitable(name, function)
+                offered[name] = _waitable(name, stock)
             except (TypeError, ValueError):
                 _log.exception("saltutil.%s stays as in stock Salt: it cannot wait", name)
     for written in written_out:
@@ -1122,18 +1151,19 @@ def _hook_the_daemon() -> None:
     try:
         manager = _daemon_loop()
         # Missing helpers are left to the next job to fetch: the daemon's loop must not block.
-        if manager is not None and not _missing_helpers():
-            hook = _checked_helper("daemon_hook", manager.opts)
+        if manager is not None and not _missing_helpers(with_sync=False):
+            hook = _checked_helper("hook", manager.opts)
             hook.install(__version__, __file__, manager, _keep_option)
             # Forked jobs inherit the import and the check, and save their time.
-            _helper("job_call")
-            contract = _helper("salt_contract")
-            for problem in contract.problems(*contract.ON_A_MINION):
+            _helper("call")
+            compat = _helper("compat")
+            for problem in compat.problems(*compat.ON_A_MINION):
                 _log.warning("saltutil-wait %s: %s", __version__, problem)
     except Exception:
         _log.exception("Could not install the saltutil-wait hook")
 
 
+_STOCK_GLOBALS = _stock_globals()
 _flush_own_bytecode()
 _publish(refresh_pillar, refresh_grains, sync_all)
 if sys.version_info >= _OLDEST_PYTHON:

@@ -13,10 +13,9 @@ import salt.modules.saltutil
 import salt.utils.event
 from salt.exceptions import CommandExecutionError
 
-from tests.lab import REPO
 from tests.lab.daemons import write
 
-HELPERS = sorted(path.name for path in REPO.glob("_modules/_*.py"))
+HELPERS = ["_saltutil_call.py", "_saltutil_hook.py", "_saltutil_sync/master.py"]
 
 
 @pytest.fixture
@@ -45,9 +44,16 @@ def test_a_missing_sibling(functions, code, name):
     check(functions, "sync_modules wait=False")
 
 
+def test_a_refresh_needs_nothing_of_the_sync(functions, code):
+    shutil.rmtree(code / "_saltutil_sync")
+    details = functions["saltutil.refresh_pillar"](wait=True, details=True, expect="G@id:unit")
+    assert details["return"] is True
+    check(functions, "_saltutil_sync/__init__.py is missing")
+
+
 @pytest.mark.one_line(3007)
 def test_a_sibling_with_damaged_bytecode(functions, code):
-    cached = pathlib.Path(py_compile.compile(code / "_saltutil_sync_source.py"))
+    cached = pathlib.Path(py_compile.compile(code / "_saltutil_sync/server.py"))
     cached.write_bytes(cached.read_bytes()[:30])
     assert functions["saltutil.sync_modules"]("base", wait=True, refresh=False) == ["modules.fix"]
 
@@ -117,7 +123,9 @@ def synced(load, code, tmp_path, monkeypatch):
 
 
 def ours_in(folder):
-    return sorted(path.name for path in folder.glob("*saltutil*.py"))
+    return sorted(
+        str(path.relative_to(folder)) for path in folder.rglob("*.py") if path.stem != "app"
+    )
 
 
 def test_stocks_sync_from_another_environment_deletes_us_only_once_we_are_retired(
@@ -136,10 +144,16 @@ def test_with_the_option_stock_sync_a_whitelist_that_names_saltutil_upgrades_all
     synced, code, tmp_path
 ):
     folder = tmp_path / "extmods/modules"
+    config = {"saltutil": {"stock_sync": True}, "extmod_whitelist": {"modules": ["saltutil"]}}
+    assert synced(**config)["saltutil.sync_modules"]("base") == []
+    assert ours_in(folder) == ours_in(code)
+
     write(folder / "_saltutil_retired.py", "")
     write(code / "_saltutil_added.py", "")
-    functions = synced(saltutil={"stock_sync": True}, extmod_whitelist={"modules": ["saltutil"]})
-    assert functions["saltutil.sync_modules"]("base") == ["modules._saltutil_added"]
+    main = code / "saltutil.py"
+    main.write_text(main.read_text().replace('_HELPERS = """', '_HELPERS = """added'))
+    assert synced(**config)["saltutil.sync_modules"]("base") == ["modules.saltutil"]
+    assert synced(**config)["saltutil.hook_status"]()["problems"] == []
     assert ours_in(folder) == ours_in(code)
 
 
@@ -164,7 +178,7 @@ def test_an_error_of_ours_fails_a_call_that_an_option_protects(synced, code, mon
     assert sync("base", wait=False) == ["modules.app"]
 
 
-def test_a_sync_whose_staged_files_another_has_taken_away_plans_again(synced, code, monkeypatch):
+def test_a_sync_that_another_has_overtaken_plans_again(synced, code, monkeypatch):
     write(code / "app.py", "")
     first, second = (synced()["saltutil.sync_modules"] for _ in range(2))
     read_bytes = pathlib.Path.read_bytes

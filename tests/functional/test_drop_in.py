@@ -103,6 +103,12 @@ def test_the_other_functions_work_in_our_namespace(ours, stock):
         assert ours[f"saltutil.{name}"](*args) == stock[f"saltutil.{name}"](*args)
 
 
+def test_no_name_in_a_later_salt_replaces_one_of_ours(load, monkeypatch):
+    for name in ("_dispatch", "_helper", "Settings", "os"):
+        monkeypatch.setattr(salt.modules.saltutil, name, None, raising=False)
+    assert load()["saltutil.refresh_matchers"](wait=True) is True
+
+
 def test_the_states_join_the_stock_ones(ours):
     states = salt.loader.states(ours.opts, ours, {}, {})
     for name in ("refresh_pillar", "refresh_grains", "refresh_modules"):

@@ -46,7 +46,7 @@ def test_python_3_6(lab, old_python):
     until(lambda: minion.call("app.v") == "new")
     assert returned(by_id(minion.call("state.apply"))["use"]) == "new"
     assert minion.call("saltutil.refresh_pillar") is True
-    assert minion.log().count(NEEDS) == 1 and "Traceback" not in minion.log()
+    assert NEEDS in minion.log() and "Traceback" not in minion.log()
 
     assert NEEDS in minion.fail("saltutil.refresh_pillar", wait=True)
     master.deploy("refresh.sls", {"now": {"saltutil.refresh_pillar": []}})

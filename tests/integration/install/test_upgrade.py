@@ -97,11 +97,10 @@ def test_upgrade_and_go_back(way, whitelist):
 def test_naming_saltutil_is_enough_but_a_blacklist_holds(lab, master, own):
     minion = lab.minion(master, extmod_whitelist={"modules": ["saltutil"]})
     assert minion.salt_call("saltutil.sync_modules").value() == ["modules.saltutil"]
-    helper = min(REPO.glob("_modules/_saltutil_*bus.py"))
-    minion.configure(extmod_blacklist={"modules": [helper.stem]})
+    minion.configure(extmod_blacklist={"modules": ["_saltutil_bus"]})
     error = minion.salt_call("saltutil.refresh_pillar", "wait=True").error()
-    assert f"{helper.name} is missing" in error
+    assert "_saltutil_bus.py is missing" in error
     minion.configure(extmod_blacklist={})
     assert minion.salt_call("saltutil.refresh_pillar", "wait=True").value() is True
-    synced = {path.name for path in minion.extmods.glob("modules/*.py")}
-    assert synced == {path.name for path in REPO.glob("_modules/*.py")}
+    synced = {path.name for path in minion.extmods.glob("modules/**/*.py")}
+    assert synced == {path.name for path in REPO.glob("_modules/**/*.py")}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lab import own_files, until
+from tests.lab import REPO, own_files, until
 
 CLEAN = {"wrapped": 4, "stacked": False, "schedule": []}
 
@@ -75,11 +75,12 @@ def test_uninstalling_restores_stock(master, own, how):
     minion.call("saltutil.refresh_pillar", wait=True)
     if how == "remove":
         for path in own_files():
-            master.path(f"{path.parent.name}/{path.name}").unlink()
+            master.path(path.relative_to(REPO)).unlink()
         master.clear_list_cache()
         minion.call("saltutil.sync_all", wait=True)
     else:
-        minion.call("saltutil.sync_all", extmod_blacklist=",".join(p.stem for p in own_files()))
+        names = [".".join(path.relative_to(REPO).with_suffix("").parts[1:]) for path in own_files()]
+        minion.call("saltutil.sync_all", extmod_blacklist=",".join(names))
     until(lambda: minion.call("probe.daemon")["wrapped"] == 0)
     assert list(minion.extmods.rglob("*saltutil*")) == []
     assert "not available" in minion.fail("saltutil.hook_status")
@@ -92,7 +93,7 @@ def test_uninstalling_restores_stock(master, own, how):
 @pytest.mark.one_line(3006)
 def test_a_missing_or_broken_sibling_leaves_a_way_to_sync_the_fix(master, own):
     minion = own.minion(master)
-    sibling = minion.extmods / "modules" / "_saltutil_salt_loader.py"
+    sibling = minion.extmods / "modules" / "_saltutil_overlay.py"
     sibling.unlink()
     assert minion.call("saltutil.refresh_pillar", wait=True) is True  # it has fetched the file
     served = master.path(f"_modules/{sibling.name}")
@@ -107,7 +108,7 @@ def test_a_missing_or_broken_sibling_leaves_a_way_to_sync_the_fix(master, own):
         assert minion.call("saltutil.refresh_modules", **{"async": False}) is True
         master.deploy(f"_modules/{sibling.name}", source)
         mended = minion.call("saltutil.sync_modules", wait=False)
-        assert mended in ([], ["modules._saltutil_salt_loader"]) and sibling.read_text() == source
+        assert mended in ([], ["modules._saltutil_overlay"]) and sibling.read_text() == source
         assert minion.call("saltutil.refresh_pillar", wait=True) is True
 
 
@@ -115,7 +116,7 @@ def test_a_missing_or_broken_sibling_leaves_a_way_to_sync_the_fix(master, own):
 @pytest.mark.one_line(3007)
 def test_a_daemon_that_cannot_load_the_hook_fails_the_call(master, own):
     minion = own.minion(master)
-    hook = minion.extmods / "modules" / "_saltutil_daemon_hook.py"
+    hook = minion.extmods / "modules" / "_saltutil_hook.py"
     hook.write_text("raise RuntimeError('not in this daemon')")
     error = minion.fail("saltutil.refresh_pillar", wait=True, timeout=0)
     assert "does not load the saltutil-wait hook" in error

@@ -9,7 +9,9 @@ SECRET = "s3cret-9f2c"
 
 def test_no_pillar_value_reaches_a_bus_a_log_or_the_disk(own):
     master = own.master(pillar_safe_render_error=False)
-    schedule = {"job": {"function": "test.echo", "args": [SECRET], "days": 9}}
+    # If the job ran, Salt itself would put its arguments on the bus.
+    job = {"function": "test.echo", "args": [SECRET], "days": 9, "run_on_start": False}
+    schedule = {"job": job}
     master.pillar(password=SECRET, schedule=schedule)
     minion = own.minion(master, log_level_logfile="debug")
     # As it starts, stock Salt logs the whole schedule at this level.

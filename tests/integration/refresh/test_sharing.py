@@ -159,7 +159,7 @@ def test_an_older_slower_refresh_cannot_undo_ours(master, own, hooked):
 def test_callers_share_the_next_compile(master, own):
     minion = own.minion(master)
     # On a busy machine, the queue would give up on the first refresh before all have asked.
-    with open(minion.extmods / "modules/_saltutil_daemon_connection.py", "a") as queue:
+    with open(minion.extmods / "modules/_saltutil_refresh.py", "a") as queue:
         queue.write("PATIENCE = 600")
     minion.call("saltutil.refresh_pillar", wait=True)
     gate, before = master.relay.hold(), master.compiles()

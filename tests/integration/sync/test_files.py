@@ -110,19 +110,18 @@ def test_a_change_that_keeps_the_time_and_the_size_is_seen(resync, master, minio
 
 
 @pytest.mark.one_line(3007)
-def test_a_note_spares_reading_the_files_and_decides_nothing(resync, master, minion):
+def test_a_file_is_read_once_for_each_version(resync, master, minion):
     def sync():
         before = master.requests()
         synced = minion.call("saltutil.sync_modules", saltenv="base", wait=True, refresh=False)
         return synced, (master.requests() - before)["_serve_file"]
 
     path = master.deploy("_modules/tool.py", says("one"))
-    until(lambda: time.time() > path.stat().st_ctime + 2, "the file to be old enough for a note")
+    until(lambda: time.time() > path.stat().st_ctime + 2, "the file to be old enough for a stamp")
     sync()
     assert sync() == ([], 0)
     rewrite(path, says("two"))
     assert sync()[0] == ["modules.tool"]
     rewrite(path, says("six"))
-    (note,) = minion.extmods.parent.glob("saltutil-wait-served-*")
-    note.write_text("{")
+    (minion.root / "cache/files/base/_modules/tool.py").touch()  # This takes its stamp away.
     assert sync()[0] == ["modules.tool"]

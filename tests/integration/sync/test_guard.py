@@ -126,7 +126,7 @@ def test_an_error_of_the_machine_or_of_ours_takes_no_protection_away(master, gua
     for function in ("saltutil.sync_all", "state.highstate"):
         assert "Resource temporarily unavailable" in guarded.fail("without_fork.call", function)
 
-    (guarded.extmods / "modules/_saltutil_core_protocol.py").write_text("")
+    (guarded.extmods / "modules/_saltutil_protocol.py").write_text("")
     assert "is incomplete or broken" in guarded.fail("state.highstate")
     assert guarded.call("app.v") == "old"
     master.write("_modules/app.py", APP.format("old"))
@@ -169,7 +169,7 @@ def test_the_option_is_the_minions_whatever_pillar_a_job_has(resync, master, min
 @pytest.mark.file_roots
 @pytest.mark.one_line(3007)
 def test_a_push_that_breaks_saltutil_wait_is_refused(resync, master, minion):
-    helper = master.path("_modules/_saltutil_daemon_hook.py")
+    helper = master.path("_modules/_saltutil_hook.py")
     for damage, cause in (("", "is empty"), (TYPO, "raises NameError"), (None, "which is missing")):
         if damage is None:
             helper.unlink()
@@ -206,11 +206,11 @@ def test_an_unchanged_highstate_asks_for_two_of_our_files_and_repairs_the_rest(m
     assert usual["_pillar"] == 1
     assert usual["_file_hash"] <= 2 + 3 + 3
 
-    helper = "modules/_saltutil_core_notes.py"
+    helper = "modules/_saltutil_sync/record.py"
     source = (guarded.extmods / helper).read_text()
     for copy in (guarded.extmods / helper, guarded.root / f"cache/files/base/_{helper}"):
         copy.write_text(f"{source}# damaged")
-    assert cost()["_file_hash"] > 50
+    assert cost()["_file_hash"] > len(own_files())
     assert (guarded.extmods / helper).read_text() == source
 
     # An upgrade changes saltutil.py, if only by the digest in it.

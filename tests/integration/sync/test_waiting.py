@@ -44,7 +44,7 @@ def test_an_unchanged_sync_lists_once_and_downloads_nothing(master, minion):
     before = master.requests()
     assert not any(minion.call("saltutil.sync_all", saltenv="base", refresh=False).values())
     used = master.requests() - before
-    synced = len(list(minion.extmods.glob("*/*.py")))
+    synced = len(list(minion.extmods.rglob("*.py")))
     assert used == {"_file_list": 1, "_file_hash": synced, "_return": 1}
 
 

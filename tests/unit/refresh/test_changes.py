@@ -1,8 +1,9 @@
 import datetime
+import enum
 
 import pytest
 
-from _modules._saltutil_core_changes import changed_keys, differs, dropped_keys, snapshot
+from _modules._saltutil_data import changed_keys, differs, dropped_keys, plain, snapshot
 
 
 def test_changed_keys_names_only_the_top_level():
@@ -62,3 +63,11 @@ def test_a_loss_is_never_cut_from_the_list_in_favour_of_a_change():
     before = snapshot({"pillar": {"zone": 1}})
     after = snapshot({"pillar": {f"key{number}": 1 for number in range(600)}})
     assert dropped_keys(changed_keys(before, after), after)["pillar"] == ["zone"]
+
+
+def test_users_data_becomes_plain():
+    class Tier(str, enum.Enum):
+        GOLD = "gold"
+
+    value = plain({Tier.GOLD: (Tier.GOLD, [enum.IntEnum("Size", "SMALL").SMALL, b"x", None])})
+    assert repr(value) == "{'gold': ('gold', [1, b'x', None])}"

@@ -6,15 +6,13 @@ from unittest import mock
 import pytest
 from salt.exceptions import SaltInvocationError
 
-from _modules import _saltutil_core_expect as expect
-from _modules import _saltutil_job_masters as masters
-from _modules._saltutil_core_files import loaded_as
-from _modules._saltutil_core_own import UNSYNCED_MARK
-from _modules._saltutil_core_reading import Breakage
-from _modules._saltutil_salt_grains import is_to_blame
-from _modules._saltutil_sync_baseline import held_baseline, note_whole_sync
-from _modules._saltutil_sync_engine import Sync
-from _modules._saltutil_sync_rules import Rules, deletable
+from _modules import _saltutil_expect as expect
+from _modules import _saltutil_wait as masters
+from _modules._saltutil_grains import Breakage, is_to_blame
+from _modules._saltutil_sync.engine import Rules, deletable
+from _modules._saltutil_sync.files import loaded_as
+from _modules._saltutil_sync.own import UNSYNCED_MARK
+from _modules._saltutil_sync.record import held_baseline, note_good_sync
 
 OWN = ["saltutil.py", "_saltutil_old.py"]
 
@@ -130,12 +128,12 @@ def test_what_salt_loads():
 )
 def test_a_first_sync_is_known_by_what_the_machine_holds(tmp_path, held, pushed):
     opts = {"extension_modules": "extmods", "cachedir": str(tmp_path), "id": "m"}
-    sync = Sync(opts, None)
-    sync.writes = dict.fromkeys(["modules/in_base.py", "modules/in_prod.py", "returners/audit.py"])
-    sync.source.listed_so_far = lambda saltenv: ["_modules/in_base.py", "_returners/audit.py"]
-    assert held_baseline(opts, sync, held, "modules").pushed == pushed.split()
-    note_whole_sync(opts)
-    assert len(held_baseline(opts, sync, held, "modules").pushed) == 3
+    arriving = ["modules.in_base", "modules.in_prod", "returners.audit"]
+    sync = mock.Mock()
+    sync.server.listed_so_far = lambda saltenv: ["_modules/in_base.py", "_returners/audit.py"]
+    assert held_baseline(opts, sync, arriving, held, "modules").pushed == pushed.split()
+    note_good_sync(opts, ["modules"], is_whole=True)
+    assert held_baseline(opts, sync, arriving, held, "modules").pushed == arriving
 
 
 @pytest.mark.parametrize(

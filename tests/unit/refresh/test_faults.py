@@ -4,7 +4,7 @@ import runpy
 
 import pytest
 
-from _modules._saltutil_core_faults import (
+from _modules._saltutil_errors import (
     Failure,
     describe,
     pillar_fault,

@@ -5,7 +5,7 @@ import salt.transport.frame
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from _modules._saltutil_salt_frames import Frames
+from _modules._saltutil_compat import Frames
 
 
 @pytest.mark.parametrize("framer", ["frame_msg", "frame_msg_ipc"])

@@ -11,8 +11,8 @@ from unittest import mock
 
 import pytest
 
-from _modules import _saltutil_salt_imports as imports
-from _modules import _saltutil_sync_wanted as wanted
+from _modules import _saltutil_imports as imports
+from _modules._saltutil_sync import wanted
 from tests.lab import until
 from tests.lab.daemons import write
 

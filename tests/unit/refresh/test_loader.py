@@ -8,9 +8,9 @@ import salt.config
 import salt.state
 from salt.loader.lazy import LazyLoader
 
-from _modules._saltutil_salt_apply import _as_inner_run
-from _modules._saltutil_salt_loader import linked_loaders, unload
-from _modules._saltutil_salt_overlay import WatchedData
+from _modules._saltutil_job import _unload
+from _modules._saltutil_overlay import WatchedData, linked_loaders
+from _modules._saltutil_sync.apply import _as_inner_run
 
 
 def test_a_weak_link_is_followed_while_its_loader_lives():
@@ -28,7 +28,7 @@ def test_an_unloaded_loader_has_forgotten_why_a_module_declined(tmp_path):
     loader = LazyLoader([str(tmp_path)], dict(salt.config.DEFAULT_MINION_OPTS))
     assert "app.v" not in loader
     module.unlink()
-    unload(loader)
+    _unload(loader)
     assert loader.missing_fun_string("app.v") == "'app.v' is not available."
 
 

@@ -5,16 +5,16 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from _modules._saltutil_core_protocol import FAILED, FRESH, UNREACHABLE, Outcome
-from _modules._saltutil_daemon_queue import Policy, Queue, Waiter
+from _modules._saltutil_protocol import FAILED, FRESH, UNREACHABLE, Outcome
+from _modules._saltutil_queue import Mode, Policy, Queue, Waiter
 
-PLAIN = Policy()
-WAITING = Policy(reports_faults=True, strict=True, keep=True, staged=True)
+PLAIN = Policy(Mode.PLAIN)
+WAITING = Policy(Mode.STAGED, strict=True)
 POLICIES = [
     PLAIN,
     PLAIN._replace(clean_cache=True),
-    Policy(reports_faults=True, strict=True, keep=True),
-    Policy(reports_faults=True, strict=True),
+    Policy(Mode.KEEPING, strict=True),
+    Policy(Mode.CHECKED, strict=True),
     WAITING,
     WAITING._replace(force_refresh=True),
     WAITING._replace(guards=frozenset("a")),
@@ -26,7 +26,7 @@ PILLARS = [None, "broken", "", "a", "b", "ab", "ab"]
 
 def refuses(policy, pillar):
     if pillar == "broken":
-        return policy.keep
+        return policy.mode >= Mode.KEEPING
     return not policy.guards <= set(pillar)
 
 
@@ -65,7 +65,7 @@ class World:
     def time_out(self, index):
         # Nobody waits for a plain refresh, so nobody gives it up.
         waiting = [
-            each for each in self.callers if each.policy.reports_faults and not each.answered
+            each for each in self.callers if each.policy.mode > Mode.PLAIN and not each.answered
         ]
         if waiting:
             waiting[index % len(waiting)].has_left = True
@@ -86,7 +86,7 @@ class World:
             self.promised = max(self.promised, caller.wanted)
         else:
             # A staged caller's failure has changed nothing. Anybody else has had its reload.
-            assert run.began_with.staged == policy.staged
+            assert run.began_with.is_staged == policy.is_staged
 
     def step(self, run, pillar):
         stage, value, compiled = self.stages.pop(run)

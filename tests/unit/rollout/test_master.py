@@ -16,8 +16,8 @@ import salt.fileserver
 import salt.utils.extmods
 from salt.exceptions import CommandExecutionError, SaltInvocationError, SaltRunnerError
 
-from _modules._saltutil_salt_imports import renew_imports
-from _modules._saltutil_sync_source import Source
+from _modules._saltutil_imports import renew_imports
+from _modules._saltutil_sync.server import FileServer
 from _runners._saltutil_rollout import master as master_module
 from _runners._saltutil_rollout.arguments import parse
 from _runners._saltutil_rollout.master import Master
@@ -345,7 +345,7 @@ def test_a_digest_saves_the_hash_requests_of_all_but_the_changed_files_part(site
 
     def minion(known_digests):
         cache = {"cachedir": str(site.root / "minion"), "fileserver_list_cache_time": 0}
-        source = Source({**site.opts, **cache, "file_client": "local"})
+        source = FileServer({**site.opts, **cache, "file_client": "local"})
         source.known_digests = known_digests
         with mock.patch.object(
             source.client.channel, "send", wraps=source.client.channel.send

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from _modules._saltutil_salt_top import _noting_inputs, inputs_of
+from _modules._saltutil_sync.top import _noting_inputs, inputs_of
 from tests.lab.daemons import write
 
 

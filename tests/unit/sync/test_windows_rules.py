@@ -10,12 +10,13 @@ from unittest import mock
 
 import pytest
 
-from _modules import _saltutil_job_masters as link
-from _modules import _saltutil_salt_bus as bus
-from _modules import _saltutil_sync_install as install
-from _modules._saltutil_core_deadline import Deadline
-from _modules._saltutil_core_files import drop_grains_cache, file_hash
-from _modules._saltutil_sync_rules import twins
+from _modules import _saltutil_bus as bus
+from _modules import _saltutil_wait as link
+from _modules._saltutil_child import Deadline
+from _modules._saltutil_grains import drop_grains_cache
+from _modules._saltutil_sync import workspace as install
+from _modules._saltutil_sync.engine import twins
+from _modules._saltutil_sync.files import file_hash
 from tests.lab.daemons import write
 
 
@@ -36,7 +37,7 @@ def plan(tmp_path):
             workspace.begin("modules")
             writes = {}
             for path, text in files.items():
-                writes[path] = workspace.stage("modules", write(tmp_path / "served", text))
+                writes[path] = workspace.stage(write(tmp_path / "served", text))
             return workspace, writes
 
         yield plan

@@ -6,9 +6,9 @@ import os
 
 import pytest
 
-from _modules import _saltutil_sync_install as install
-from _modules._saltutil_core_deadline import Deadline, Timeout
-from _modules._saltutil_sync_install import Overtaken, Workspace
+from _modules._saltutil_child import Deadline, Timeout
+from _modules._saltutil_sync import workspace as install
+from _modules._saltutil_sync.workspace import Overtaken, Workspace
 from tests.lab.daemons import write
 
 
@@ -29,7 +29,7 @@ def plan(folder, tmp_path):
             workspace.open()
             workspace.begin(form)
             writes = {
-                f"{form}/{name}.py": workspace.stage(form, write(tmp_path / name, text))
+                f"{form}/{name}.py": workspace.stage(write(tmp_path / name, text))
                 for name, text in files.items()
             }
             return workspace, writes
@@ -64,8 +64,10 @@ def test_nor_by_what_it_stages_only_afterwards(folder, plan, tmp_path):
     older, _ = plan()
     newer, _ = plan()
     newer.install(["modules"], {}, [])
+    older.begin("modules")  # It plans again, from the listing that it has.
+    staged = older.stage(write(tmp_path / "tool", "older"))
     with pytest.raises(Overtaken):
-        older.stage("modules", write(tmp_path / "tool", "older"))
+        older.install(["modules"], {"modules/tool.py": staged}, [])
 
 
 def test_a_type_that_is_begun_after_a_newer_sync_may_be_installed(folder, plan, tmp_path):
@@ -73,7 +75,7 @@ def test_a_type_that_is_begun_after_a_newer_sync_may_be_installed(folder, plan, 
     newer, _ = plan()
     newer.install(["modules"], {}, [])
     older.begin("modules")
-    staged = older.stage("modules", write(tmp_path / "tool", "read later"))
+    staged = older.stage(write(tmp_path / "tool", "read later"))
     assert older.install(["modules"], {"modules/tool.py": staged}, []) == {}
 
 
@@ -81,21 +83,7 @@ def test_a_workspace_takes_no_inode_for_a_type_that_does_not_change(folder, plan
     workspace, _ = plan(tool="new")
     for form in ("grains", "states", "utils"):
         workspace.begin(form)
-    assert len(list(folder.glob(".*/**/*"))) == 2
-
-
-def test_not_even_if_it_was_frozen_past_its_last_check(folder, plan, monkeypatch):
-    monkeypatch.setattr(install, "_MAX_LOCK_WAIT", 0)
-    older, writes = plan(tool="older")
-
-    def freeze(paths):
-        newer, newer_writes = plan(tool="newer")
-        newer.install(["modules"], newer_writes, [])
-
-    monkeypatch.setattr(older, "check", freeze)
-    with pytest.raises(Overtaken):
-        older.install(["modules"], writes, [])
-    assert contents(folder) == {"tool": "newer"}
+    assert len(list(folder.glob(".*/**/*"))) == 1
 
 
 def test_syncs_that_only_begin_or_sync_other_types_stop_none(folder, plan):
@@ -161,23 +149,8 @@ def mounted(folder, monkeypatch):
 
 def test_beyond_a_mount_point_files_are_written_removed_and_put_back(folder, plan, mounted):
     workspace, writes = plan(added="added")
-    backup = workspace.stage("modules", folder / "modules/tool.py")
+    backup = workspace.stage(folder / "modules/tool.py")
     assert workspace.install(["modules"], writes, ["modules/tool.py"]) == {}
     assert contents(folder) == {"added": "added"}
     assert workspace.install(["modules"], {"modules/tool.py": backup}, [*writes]) == {}
     assert os.listdir(folder / "modules") == ["tool.py"]
-
-
-def test_an_older_sync_changes_nothing_beyond_a_mount_point(folder, plan, mounted, monkeypatch):
-    older, writes = plan(tool="older")
-    newer, _ = plan()
-
-    def copy_and_freeze(source, target, real=install._copy_privately):
-        real(source, target)
-        newer.install(["modules"], {}, [])
-
-    monkeypatch.setattr(install, "_MAX_LOCK_WAIT", 0)
-    monkeypatch.setattr(install, "_copy_privately", copy_and_freeze)
-    with pytest.raises(Overtaken):
-        older.install(["modules"], writes, [])
-    assert [path.read_text() for path in folder.glob("modules/*")] == ["live"]

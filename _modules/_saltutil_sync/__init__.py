@@ -1,0 +1,24 @@
+"""The sync: plan a push, judge it before it is live, and install it whole or not at all.
+
+This layer builds on the refresh layer, the flat ``_saltutil_*.py`` files, which never import it.
+To see how a push is refused, read the first three files.
+
+==================  ===========================================================================
+``call.py``         A sync on a minion, from top to bottom
+``judge.py``        The verdict on a push, and the rule by which it is refused
+``trial.py``        Loading each module with Salt's loaders, in a child process
+``push.py``         Running the stock function, to learn what it would sync
+``engine.py``       Which files would change, and installing them
+``server.py``       The file server, as one sync sees it
+``workspace.py``    Changing the live files while other syncs run
+``record.py``       What a push is measured against, and what else is kept on disk
+``top.py``          Which environments the top file chooses
+``wanted.py``       The files to ask for although the master does not list them yet
+``restart.py``      The modules that only a restart makes live
+``files.py``        The synced files and their names
+``own.py``          Which of them are saltutil-wait's own
+``apply.py``        The ``saltutil.apply`` state: a sync, and then the states anew
+``master.py``       The master's own sync, which is all that the rollout uses of this layer
+``pillar_use.py``   Which of the master's modules a minion's pillar uses
+==================  ===========================================================================
+"""
