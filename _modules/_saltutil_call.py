@@ -84,6 +84,7 @@ class Call(contextlib.ExitStack):
         self.report = Report(self.settings, self.job, self.tree)
         self.keeps_last_good = self.settings.keep is not False
         self._matches = expect.matches(self.settings.expect)
+        self.live_matches = self._matches  # Those that have to hold for the data that go live.
         self._found: Daemon | None = None  # None until a step has needed the daemon.
         self._is_refreshing = False  # The latest attempt has got past its conditions.
 
@@ -264,7 +265,7 @@ class Call(contextlib.ExitStack):
         request["keep"] = self.keeps_last_good
         request["lenient"] = self.settings.waits_by_option
         request["at_once"] = self.settings.is_side_effect
-        request["expect"] = self._matches
+        request["expect"] = self.live_matches
         request["details"] = self.settings.details
         if self.job.is_parallel and self.settings.is_explicit and protocol.reads_grains(request):
             raise CommandExecutionError(_PARALLEL)
@@ -333,12 +334,14 @@ class Call(contextlib.ExitStack):
         request["grain_sources"] = plain(self.opts.get(SOURCES) or {})
         if holds_back and not self.job.has_own_pillar:
             # The daemon compiles its own pillar, and a flaky source may give it another.
-            request["guards"] = expect.about_data(self._matches)
+            request["guards"] = expect.about_data(self.live_matches)
         if self.job.continues and request["new_code"] and (cause := restart_needed(self.opts)):
             raise CommandExecutionError(cause)
 
         if not protocol.reads_grains(request):
             data = None
+        elif data is not None and not protocol.compiles(request):
+            data = data._replace(pillars=[])
         if data is None and self.job.continues and protocol.reads_grains(request):
             data = self._refresh_and_fetch(daemon, request)
         elif daemon is not None:
@@ -417,7 +420,7 @@ class Call(contextlib.ExitStack):
         fresh = [answer for answer in self.report.answers if answer["outcome"] == protocol.FRESH]
         denied: set[str] = set()
         if self.job.continues or not fresh:
-            denied.update(expect.unmet_matches(self.opts, self._matches))
+            denied.update(expect.unmet_matches(self.opts, self.live_matches))
         # With its own pillarenv or pillar=, the job's pillar is what the caller means.
         if not self.job.has_own_pillar:
             for answer in fresh:

@@ -136,6 +136,7 @@ JOB = Capability(
         "salt.state:State.__init__": "opts _pillar_override _init_kwargs initial_pillar",
         "salt.state:State.call": "self low chunks= running= inject_globals cdata warnings",
         "salt.state:_gen_tag": "",
+        "salt.modules.state:sls": "sync_mods= opts st_",
         "salt.state:State._call_parallel_target": "instance",
         "salt.state:State.load_modules": "data= functions states",
         "salt.utils.templates:render_jinja_tmpl": "decoded_context",

@@ -132,6 +132,7 @@ class Job:
         self.choice: Choice | None = None  # Only during a highstate's own sync.
         self.compound: list[str] = []  # The functions of a compound job.
         self._opts = opts
+        self._run_to_come: list[Scope] = []
         self._one_function = False  # The job ends when its outermost function returns.
         frame = inspect.currentframe()
         while frame is not None and not self.in_daemon and not self._one_function:
@@ -146,6 +147,8 @@ class Job:
     def _continuing(self) -> list[Scope]:
         """Return the scopes that go on after this call, and may then read pillar or grains."""
         calls = self.outside.calls
+        if self._run_to_come:
+            return [*self._run_to_come, *self.runs, self.outside]
         # If we or state.apply are the whole job, nothing reads data afterwards: spare a compile.
         is_whole_job = self._one_function and all(
             call.module in ("saltutil", "state") for call in calls
@@ -235,6 +238,9 @@ class Job:
             self.outside.templates.append(frame.f_locals.get("decoded_context", {}))
         elif module == "salt.state":
             self._read_state_frame(frame, function)
+        elif module.endswith(".module.state") and function == "sls" and "st_" not in frame.f_locals:
+            # This is the sync for sync_mods. The run has not begun, but it has copied its options.
+            self._run_to_come = [Scope(frame.f_locals["opts"])]
         elif function in ("thread_return", "thread_multi_return") and module.endswith(_MINIONS):
             self.in_daemon = True
             self.daemon_opts = frame.f_locals["opts"]

@@ -50,12 +50,20 @@ class Compiled(NamedTuple):
     grains: Grains
     pillars: list[Pillar]  # One for each view.
     last: Pillar  # Before 3008.7 the master targets by this one, until it compiles again.
+    branch: Pillar | None = None  # That of Question.branch.
+
+    @property
+    def judged_by(self) -> Pillar | None:
+        """Return the pillar that the new code and the conditions of ``expect`` have to suit."""
+        return self.branch if self.branch is not None else next(iter(self.pillars), None)
 
 
 class Question(NamedTuple):
     request: Request  # The daemon is to be sent the same, so both go past the same caches.
-    views: Sequence[View] = ()  # The pillars to compile. The first one is judged by.
+    views: Sequence[View] = ()  # The pillars to compile. The grains go by the first one.
     matches: Sequence[str] = ()  # The compound matches to check.
+    # The pillar of the one environment that a sync names. It is judged by, and never goes live.
+    branch: View | None = None
     on_trial: bool = True  # The grains may never go live, so Salt's cache must not get them.
     # What an earlier preview has in hand. Its pillars hold for as long as the grains are the same.
     reading: Reading | None = None
@@ -95,8 +103,8 @@ def look_ahead(opts: Opts, proxy: LazyLoader | None, question: Question) -> Prev
 def with_data(opts: Opts, data: Compiled) -> Opts:
     """Return the options as they will be once *data* are live."""
     future = copy_opts(opts, grains=data.grains)
-    if data.pillars:
-        future["pillar"] = as_secret(opts, data.pillars[0])
+    if data.judged_by is not None:
+        future["pillar"] = as_secret(opts, data.judged_by)
     return future
 
 
@@ -114,7 +122,7 @@ def _settled(opts: Opts, question: Question, loop: GrainsPillarLoop) -> Compiled
     data = _compile_from(grains_for_job(loop.reading.grains, opts), opts, question)
     while loop.needs_another_compile(data.pillars[0]):
         data = _compile_from(grains_for_job(loop.reading.grains, opts), opts, question)
-    for pillar in data.pillars:
+    for pillar in [*data.pillars, data.branch or {}]:
         if fault := pillar_fault(pillar, opts.get("pillar") or {}, question.request["lenient"]):
             raise Failure([fault])
     return data
@@ -129,7 +137,12 @@ def _compile_from(grains: Grains, opts: Opts, question: Question) -> Compiled:
     if differs("grains", opts["grains"], grains):
         announce(SENDING_NEW_GRAINS)
     announce(f"this job's pillar from {source_name(opts)}, which is slow or down")
-    return compile_views(opts, grains, list(question.views), question.request["clean_cache"])
+    # The branch comes first, because the master may target by the pillar that it compiles last.
+    views = [question.branch, *question.views] if question.branch else list(question.views)
+    data = compile_views(opts, grains, views, question.request["clean_cache"])
+    if question.branch:
+        return data._replace(branch=data.pillars[0], pillars=data.pillars[1:])
+    return data
 
 
 def compile_views(opts: Opts, grains: Grains, views: list[View], clean_cache: bool) -> Compiled:

@@ -27,6 +27,7 @@ written out. Every other ``refresh_*`` and ``sync_*`` gets the same arguments fr
 
 import contextlib
 import filecmp
+import functools
 import glob
 import hashlib
 import importlib
@@ -82,6 +83,25 @@ __version__ = "4.0.0"
 _log = logging.getLogger(__name__)
 
 
+def _keywords_win(function: Callable[..., object]) -> Callable[..., object]:
+    """Let a keyword stand, although the same argument has come by position with its default.
+
+    Old-style ``module.run`` passes every named argument by position, and then all of ``kwargs``.
+    """
+
+    @functools.wraps(function)
+    def call(*args: object, **kwargs: object) -> object:
+        signature = inspect.signature(call)
+        given = signature.bind_partial(*args).arguments
+        typed = {
+            key: given[key] for key in given if given[key] != signature.parameters[key].default
+        }
+        return function(**typed, **kwargs)
+
+    vars(call)["__signature__"] = inspect.signature(function)
+    return call
+
+
 def refresh_pillar(
     wait: object = None,
     timeout: object = None,
@@ -127,6 +147,7 @@ def refresh_pillar(
     return _dispatch(_own_opts(), "refresh_pillar", asked, {"clean_cache": clean_cache})
 
 
+@_keywords_win
 def refresh_grains(
     wait: object = None,
     timeout: object = None,
@@ -391,6 +412,7 @@ class Settings(NamedTuple):
     keep: Optional[bool]  # The saltutil.keep_last_good option.
     forces: bool  # It was given wait=False, which takes a push as it is, whatever that option says.
     stock_sync: bool
+    saltenv: object  # Stock's argument, as it was typed.
     refresh: Optional[bool]  # Whether stock is to refresh. None where it does not by default.
     served: Optional[Mapping[str, str]]  # By saltenv, the digests of a rollout. None outside one.
     dry_run: bool
@@ -552,6 +574,7 @@ def _settings(opts: Opts, name: str, asked: _Asked, stock_kwargs: Namespace) -> 
         keep=keep,
         forces=typed_wait is False,
         stock_sync=bool(option("stock_sync", _flag)),
+        saltenv=stock_kwargs.get("saltenv"),
         refresh=_refreshes(name, stock_kwargs),
         served=served,
         dry_run=asked.dry_run,
@@ -671,14 +694,10 @@ _HELPERS = """
     sync/judge sync/master sync/own sync/pillar_use sync/push sync/record sync/restart sync/server
     sync/top sync/trial sync/wanted sync/workspace
 """
-_HELPERS_DIGEST = "d666912dd79f62d1e9eb8282caee35af03bcc805bc1886a1be2e076885400e51"
+_HELPERS_DIGEST = "a3ca5f93f8164833d94257d3a9a328a663d33e1e6626bcac8b53e3787161fc12"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_sync/own.py.
-# The state engine's reloads, a highstate's sync, and the one for sync_mods.
-_HOUSEKEEPING = (
-    "salt.state.module_refresh",
-    "salt.state.load_dynamic",
-    ".int.module.state.sls",  # A daemon's loader puts its master's name before this.
-)
+# The state engine's reloads, and a highstate's sync.
+_HOUSEKEEPING = ("salt.state.module_refresh", "salt.state.load_dynamic")
 # The syncs that a proxy makes as it starts, and salt-call for a proxy.
 _START_UP = ("post_master_init", "salt.minion.gen_modules")
 # What stands between a function and the code that has called it.
@@ -1091,7 +1110,7 @@ def _waitable(name: str, stock: Callable[..., object]) -> Callable[..., object]:
     stock_doc = re.sub(replaced, "", inspect.getdoc(stock) or "")
     function.__doc__ = f"{stock_doc}\n\n{inspect.cleandoc(new_doc)}"
     vars(function)["__signature__"] = signature
-    return function
+    return _keywords_win(function) if rest else function
 
 
 def _unchanged(name: str, stock: Callable[..., object]) -> Callable[..., object]:

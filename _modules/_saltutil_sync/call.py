@@ -29,6 +29,7 @@ from .._saltutil_preview import Compiled, Question, View
 from .._saltutil_protocol import Request
 from .._saltutil_report import joined
 from .._saltutil_wait import Refused
+from .engine import environments
 from .judge import Judge, Verdict
 from .push import Push
 from .record import note_refusal
@@ -65,6 +66,32 @@ class SyncCall(Call):
         self._compiled: Compiled | None = None  # The data that have led to the last of them.
         self._newly_not_loaded: set[str] = set()
         self._lacks_record = False
+        self._branch = self._view_of_the_branch()
+        if self._branch:  # Its pillar never goes live, so only the preview can check these.
+            about_data = expect.about_data(self.live_matches)
+            self.live_matches = [each for each in self.live_matches if each not in about_data]
+
+    def _view_of_the_branch(self) -> View | None:
+        """Describe the pillar that ``state.apply`` of the one named environment will get.
+
+        None if that is the job's or the daemon's own. The option ``pillarenv_from_saltenv`` may be
+        set on the master, where no minion sees it. So any other environment may have its own.
+        """
+        named = environments(self.settings.saltenv) if self.settings.saltenv else []
+        if len(named) != 1 or self.settings.refresh is False or self.opts.get("lock_saltenv"):
+            return None
+        own = self.job.outside.view()
+        follows = self.opts.get("pillarenv_from_saltenv")
+        branch = own._replace(saltenv=named[0], pillarenv=named[0] if follows else own.pillarenv)
+        in_that_run = any(view.saltenv == branch.saltenv for view in self.job.views()[:1])
+        return None if branch == own or in_that_run else branch
+
+    def question(self, request: Request) -> Question:
+        question = super().question(request)
+        # For a function that leaves the pillar out, only expect is a reason to compile any.
+        if self._branch and question.matches and not question.views:
+            question = question._replace(views=[self.job.outside.view()])
+        return question._replace(branch=self._branch)
 
     def needs(self) -> Iterator[compat.Capability]:
         yield from super().needs()
@@ -126,6 +153,7 @@ class SyncCall(Call):
         if install_faults and push.is_undone:
             raise self._refusal(push, install_faults)
         faults += install_faults
+        judge.warn_of(verdict)
         judge.remember(verdict, push.sync)
         try:
             # Without the proxy's connection, the trial has not read the grains by the new code.
@@ -146,7 +174,7 @@ class SyncCall(Call):
             faults.append(Fault(f"Salt loads {name} only as it starts: the minion needs a restart"))
         if faults:
             raise Failure(faults)
-        missing = [each for each in verdict.unmet if each not in self.settings.expect]
+        missing = [each for each in verdict.unmet if each not in self.live_matches]
         unmet = [*missing, *self.unmet_matches()]
         if not unmet:
             push.note_success(verdict.working)
@@ -172,6 +200,7 @@ class SyncCall(Call):
         reasons_to_compile = [
             self.must_look_first(request),
             push.sync.changed_modules,
+            self._branch and protocol.compiles(request),  # The daemon never sees that pillar.
             # A repeat and a job that goes on need the data anyway.
             reads_grains and (is_repeat or self.job.continues),
             # The top file has chosen by data that are broken, or about to be replaced.
@@ -269,9 +298,9 @@ class SyncCall(Call):
             answer["queues_jobs"] = True
         # The runner compares the digests with its own, and checks a commit by the environments.
         if push.digests:
-            own = self.job.outside.view()
-            environments = {"saltenv": own.saltenv, "pillarenv": own.pillarenv}
-            answer["code"] = {"digests": push.digests, **environments}
+            view = self._branch or self.job.outside.view()
+            used = {"saltenv": view.saltenv, "pillarenv": view.pillarenv}
+            answer["code"] = {"digests": push.digests, **used}
         return answer
 
     # The sync that does not wait.
@@ -327,12 +356,15 @@ class SyncCall(Call):
         elif refreshes_pillar and not self.settings.on_loop:  # The daemon's loop cannot wait.
             views = [self.job.outside.view()]
         question = Question(Request(force_refresh=True, clean_cache=True, lenient=True), views)
+        judge = push.judge()
         self.deadline.restart()  # However long the sync has taken, the trial gets the whole limit.
         try:
-            verdict = push.judge().verdict(question, must_compile=refreshes_pillar)
+            verdict = judge.verdict(question, must_compile=refreshes_pillar)
         except Timeout as exc:
             return [Fault(f"{exc}; the option saltutil.timeout sets that limit")]
         push.sync.workspace.check()
+        if not verdict.faults:
+            judge.warn_of(verdict)
         return list(verdict.faults)
 
 

@@ -142,11 +142,18 @@ class Judge:
             return Verdict(Failure.of(exc).faults)
         return verdict
 
-    def remember(self, verdict: Verdict, sync: Sync) -> None:
-        """Once *sync* has made this the live code, log what is broken, and note what is proven."""
+    def warn_of(self, verdict: Verdict) -> None:
+        """Log the modules that do not load, and that are no reason to refuse the push."""
         for name in verdict.broken:
             fault = self._fault(name, verdict.trials[name])
             log.warning("Going on, because it was broken before: %s", fault.text)
+        for name in verdict.newly_not_loaded:
+            if (trial := verdict.trials[name]).lacks_import:
+                path = self._modules[name].path
+                log.warning("%s is synced, but does not load here: %s", path, trial.reason)
+
+    def remember(self, verdict: Verdict, sync: Sync) -> None:
+        """Note what is proven, once *sync* has made this the live code."""
         proven = {name for name, trial in verdict.trials.items() if trial == Trial()}
         if proven and not sync.errors:
             note_proven_modules(self._opts, proven | self._proven, sync.workspace.stamp)
@@ -164,7 +171,7 @@ class Judge:
         if not question.views or (must_compile and tree.is_live):
             return self._weighed(self._examine(tree, question, modules, top), names)
 
-        first = self._examine(tree, question._replace(views=(), matches=()), modules)
+        first = self._examine(tree, question._replace(views=(), matches=(), branch=None), modules)
         faults = [] if first.reading.may_need_new_pillar else list(first.faults)
         first = first._replace(faults=faults, data=None)
         # A module that has read no data will do the same by any pillar. But if it has failed in
@@ -334,4 +341,4 @@ def _is_news(data: Compiled, opts: Opts) -> bool:
     """Tell whether the grains, or the pillar that is judged by, differ from those in *opts*."""
     if differs("grains", opts.get("grains"), data.grains):
         return True
-    return any(differs("pillar", opts.get("pillar"), pillar) for pillar in data.pillars[:1])
+    return data.judged_by is not None and differs("pillar", opts.get("pillar"), data.judged_by)

@@ -59,11 +59,35 @@ def test_the_option_makes_existing_trees_wait(master, own, tmp_path):
     master.deploy("run.sls", {"reloads modules": recurse})
     with minion.tap() as bus:
         minion.call("state.apply")
-        minion.call("state.apply", "run", sync_mods="all")
         assert minion.call("saltutil.refresh_pillar", wait=False) is True
         until(lambda: b"pillar_refresh" in bus)
     assert b"module_refresh" in bus
     assert b"saltutil_wait/request" not in bus
+
+    # The user has asked for this sync, so the run gets the pillar of the new grain.
+    master.write("app.sls", "place: in-{{ grains.get('row') }}", tree="pillar")
+    master.write("run.sls", "{{ pillar.place }} {{ grains.row }}: test.nop")
+    for row, apply in enumerate((minion.begin, minion.salt_call)):
+        master.deploy("_grains/row.py", f"def row(): return {{'row': {row}}}")
+        result = apply("state.apply", "run", "sync_mods=all").value()
+        assert only(result)["name"] == f"in-{row} {row}"
+
+
+@pytest.mark.one_line(3006)
+@pytest.mark.parametrize("function", ["refresh_grains", "refresh_modules"])
+def test_old_style_module_run_passes_our_arguments_in_kwargs(master, minion, function):
+    arguments = [{"name": f"saltutil.{function}"}, {"kwargs": {"wait": True, "details": True}}]
+    master.deploy("run.sls", {"refresh": {"module.run": arguments}})
+    assert only(minion.call("state.apply", "run"))["changes"]["ret"]["return"] is True
+
+
+@pytest.mark.one_line(3008)
+def test_the_manuals_last_state_leaves_the_daemon_current(master, minion):
+    master.write("top.sls", {"base": {"*": ["last"]}})
+    master.deploy("last.sls", example("last"))
+    master.pillar(release="two")
+    minion.call("state.apply")
+    assert minion.call("pillar.get", "release") == "two" and minion.matches("I", "release:two")
 
 
 @pytest.mark.one_line(3007)

@@ -1,9 +1,12 @@
 """A ``_utils`` module that a process has imported is imported anew when it has changed."""
 
+import zipfile
+
 import pytest
 
 from tests.lab import until
 from tests.lab.daemons import write
+from tests.lab.manual import example
 from tests.lab.pushes import ONCE
 from tests.lab.states import by_id, returned, run
 
@@ -71,6 +74,35 @@ def test_a_library_that_has_been_installed_since_is_seen(lab, master, own, tmp_p
         assert later[f"{call}.v"] is later["grains.item"][call] is True, call
         kept.add(later["grains.item"]["kept"])
     assert len(kept) == 1
+
+
+def wheel_of_an_extension(folder):
+    info = "saltext_acme-1.0.dist-info"
+    files = {
+        "acme_ext/__init__.py": "def dirs(): return {'modules': [__path__[0] + '/modules']}",
+        "acme_ext/modules/acme.py": "def ping(): return 'pong'",
+        f"{info}/METADATA": "Metadata-Version: 2.1\nName: saltext-acme\nVersion: 1.0\n",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/entry_points.txt": "[salt.loader]\nacme = acme_ext:dirs\n",
+        f"{info}/RECORD": "",
+    }
+    with zipfile.ZipFile(folder / "saltext_acme-1.0-py3-none-any.whl", "w") as wheel:
+        for name, text in files.items():
+            wheel.writestr(name, text)
+
+
+@pytest.mark.one_line(3007)
+def test_the_manuals_extension_is_used_in_the_run_that_installs_it(lab, master, own, tmp_path):
+    wheel_of_an_extension(tmp_path)
+    site = tmp_path / "site"
+    site.mkdir()
+    minion = lab.minion(master)
+    minion.environment.update(PYTHONPATH=str(site), PIP_TARGET=str(site), PIP_NO_INDEX="1")
+    # The lean lab reads the entry points only once.
+    minion.environment.update(PIP_FIND_LINKS=str(tmp_path), LAB_LEAN="")
+    master.deploy("run.sls", example("library"))
+    result = by_id(minion.start().deliver().call("state.apply", "run"))
+    assert returned(result["use it"]) == minion.call("acme.ping") == "pong"
 
 
 @pytest.mark.one_line(3006)

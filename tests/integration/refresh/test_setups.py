@@ -295,11 +295,12 @@ def test_proxy_minion(lab, route, master, own, tmp_path):
     proxy = started_proxy(lab, route, "device", master, proxy={"proxytype": "dummy"})
     keeps_the_promise(master, proxy, tmp_path)
 
-    # Its jobs run on the daemon's own modules. The sync for sync_mods must not wait there either.
+    # Its jobs run on the daemon's own modules. A highstate's sync must not wait there either.
+    master.write("top.sls", {"base": {"*": ["run"]}})
     master.deploy("run.sls", {"nothing": {"test.nop": []}})
     with proxy.tap() as bus:
-        proxy.call("state.apply", "run", sync_mods="all")
-        until(lambda: b"pillar_refresh" in bus)
+        proxy.call("state.apply")
+        until(lambda: b"module_refresh" in bus)
     assert b"saltutil_wait/request" not in bus
 
 

@@ -92,6 +92,8 @@ def test_what_is_new_among_the_modules_that_do_not_load(resync, master, minion):
     master.deploy("_modules/app.py", "def v(): return 1")
     details = minion.call("saltutil.sync_modules", wait=True, details=True)
     assert details["newly_not_loaded"] == list(details["not_loaded"]) == ["modules.never"]
+    warning = "_modules/never.py is synced, but does not load here: No module named 'no_such_lib"
+    assert warning in minion.log()
     assert "newly_not_loaded" not in minion.call("saltutil.sync_modules", wait=True, details=True)
 
     master.write("_modules/never.py", "import another_library")
