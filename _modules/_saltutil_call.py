@@ -82,6 +82,7 @@ class Call(contextlib.ExitStack):
         self.job = Job(self.opts)
         self.tree = Tree(self.opts, invocation.proxy, self.deadline)
         self.report = Report(self.settings, self.job, self.tree)
+        # Unless the option is False, a waiting call refuses bad data. See Settings.keep.
         self.keeps_last_good = self.settings.keep is not False
         self._matches = expect.matches(self.settings.expect)
         self.live_matches = self._matches  # Those that have to hold for the data that go live.
@@ -346,7 +347,7 @@ class Call(contextlib.ExitStack):
             data = self._refresh_and_fetch(daemon, request)
         elif daemon is not None:
             self.report.add_answers(daemon.refresh(request, self.job.origin))
-        if protocol.compiles(request):  # So the master has the live grains again.
+        if protocol.compiles(request):  # The master has the live grains, so none need resending.
             self.tree.activities.clear()
 
         # The job comes last, so that a call which fails leaves it as it was.
@@ -364,13 +365,18 @@ class Call(contextlib.ExitStack):
         """
         origin = self.job.origin
         views = self.job.views() if protocol.compiles(request) else []
-        fire = None
-        if daemon is not None and not self.job.has_own_pillarenv:
-            fire = functools.partial(daemon.fire, {**request, "fingerprint": True})
-        preview = self.preview(Question(request, views, on_trial=False), meanwhile=fire)
+        has_fired = False
+
+        def fire_request() -> None:
+            nonlocal has_fired
+            if daemon is not None and not self.job.has_own_pillarenv:
+                daemon.fire({**request, "fingerprint": True})
+                has_fired = True
+
+        preview = self.preview(Question(request, views, on_trial=False), meanwhile=fire_request)
         data = preview.data
 
-        if daemon is not None and daemon.may_still_land:
+        if daemon is not None and has_fired:
             answers = daemon.block(origin)  # If the job has failed, this raises too as a rule.
             self.report.add_answers(answers)
             if data is None:
@@ -479,6 +485,7 @@ class Call(contextlib.ExitStack):
         events = dict(plan.events)
         if events and self.settings.keep and self.settings.forces:
             # Through Salt's own events, the hook would keep the last good grains and pillar.
+            # "notify" says that nobody waits for the answer, and None that nobody is to be told.
             forced: Request = {**self._request(plan), "keep": False, "notify": None}
             events[protocol.REQUEST] = protocol.stamped(forced, "")
         if events and not fire(self.opts, events.items()):

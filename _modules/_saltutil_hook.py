@@ -9,9 +9,9 @@ and it reports success even if the pillar never arrived. So the hook wraps four 
      |-- PROBE ----------->  _act
      |<-- HELLO -----------   |
      |-- REQUEST --------->  _serve, for each master
-     |                        | wait for a turn  (queue.py)
+     |                        | wait for a turn, in _saltutil_queue.py
      |                        |----------------------------------> pillar_refresh
-     |                        | judge the pillar (refresh.py)       ... and store it
+     |                        | judge it, in _saltutil_refresh.py   ... and store it
      |<-- DONE ------------  with the request's id and the outcome
 
 Refreshes that Salt starts go through the same queue. Otherwise a slow one that began earlier could
@@ -186,7 +186,7 @@ class Hook:
             force_refresh=bool(request.get("force_refresh")),
             clean_cache=bool(request.get("clean_cache")),
             strict=not request.get("lenient"),
-            guards=frozenset(request.get("guards", ())),
+            conditions=frozenset(request.get("guards", ())),
         )
 
     def _leave_if_uninstalled(self) -> None:

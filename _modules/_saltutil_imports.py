@@ -36,6 +36,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import salt.config
+import salt.utils.entrypoints
 from salt.loader.lazy import LOADED_BASE_NAME
 
 from ._saltutil_data import Opts
@@ -368,6 +369,12 @@ def _take_in_new_libraries(folder: str) -> bool:
             site.addsitedir(path)
     if has_changed:
         importlib.invalidate_caches()
+        # For half a second, Salt remembers which extensions are installed.
+        function = salt.utils.entrypoints.iter_entry_points
+        while function is not None:
+            if hasattr(function, "cache_clear"):
+                function.cache_clear()
+            function = getattr(function, "__wrapped__", None)
     return has_changed
 
 

@@ -184,6 +184,11 @@ class Job:
         return [scope.view() for scope in self._scopes]
 
     @property
+    def is_highstates_sync(self) -> bool:
+        """Tell whether this is the sync that a highstate makes before it renders its states."""
+        return self.choice is not None
+
+    @property
     def running_state(self) -> str | None:
         """Name the state function that is running, such as ``module.run``, if one is."""
         low = self.runs[0].low if self.runs else None

@@ -99,7 +99,7 @@ async def run_pillar_refresh(
     # is the one place to step in, and the new pillar is still only a local variable of its caller.
     def pillar_schedule_refresh(current: object, new: object) -> object:
         before_storing(sys._getframe(1).f_locals["new_pillar"])
-        vars(overlay).pop("opts", None)
+        vars(overlay).pop("opts", None)  # From here on, Salt must store into the real options.
         return stock["pillar_schedule_refresh"](minion, _jobs_to_carry_on(minion, new), new)
 
     overlay = Overlay(minion, **replaced, pillar_schedule_refresh=pillar_schedule_refresh)

@@ -71,7 +71,7 @@ class Outcome(NamedTuple):
     # The cause with the master's own render-error text. Only a waiting caller may see it.
     detail: str | None = None
     unchanged: bool = False  # It has failed before any of the code, grains or pillar went live.
-    unmet: tuple[str, ...] = ()  # The guards that it has failed for.
+    unmet: tuple[str, ...] = ()  # The matches of expect that it has failed for.
     kind: FaultKind = "other"
 
 
@@ -83,13 +83,15 @@ class Request(TypedDict, total=False):
     keep: bool  # A broken pillar or broken grains must not replace good ones.
     # The call waits only by the option, so the very errors of the held pillar are no failure.
     lenient: bool
-    guards: list[str]  # Compound matches that new grains and pillar must meet to go live.
+    # The matches of expect, which new grains and pillar must meet to go live. The name of this key
+    # has nothing to do with a guarded minion.
+    guards: list[str]
     grain_sources: GrainSources  # Of the live grains, in case the hook has not seen those read.
     # The call is a side effect of one such as grains.setval. So the refresh is not staged: the code
     # and the grains go live whatever becomes of the pillar.
     at_once: bool
     resend_grains: bool  # Nothing is to change. The master is to get the live grains again.
-    same_grains: bool  # An undo: the job has put the old files back, and the daemon is to follow.
+    same_grains: bool  # It means "undo": the job has put the old files back.
     installed_at: float  # With same_grains: the monotonic time at which the new ones came.
     expect: list[str]  # Compound matches, to be judged after the refresh.
     details: bool  # The answer is to name the keys that changed.

@@ -29,7 +29,7 @@ PATIENCE = 5.0
 
 
 class Mode(enum.IntEnum):
-    """How careful a refresh is. Each mode does all that the ones above it do."""
+    """How careful a refresh is. Each mode does all that those with lower numbers do."""
 
     # These two store no pillar. They only compile, so that the master has the live grains again.
     RESEND = 1  # After a job's preview. Like that, it leaves the pillar of "salt -I" as it is.
@@ -49,13 +49,13 @@ class Policy(NamedTuple):
     force_refresh: bool = False  # These two are the arguments of Salt's method.
     clean_cache: bool = False
     strict: bool = False  # A pillar with errors fails it even if the held one has the same.
-    guards: frozenset[str] = frozenset()  # Compound matches that new data must meet to go live.
+    conditions: frozenset[str] = frozenset()  # Compound matches that new data must meet to go live.
 
     @classmethod
     def merged(cls, policies: Collection[Policy]) -> Policy:
         """Return the policy that does all that any of *policies* asks for."""
-        modes, *switches, guards = zip(*policies, strict=True)
-        return cls._make([max(modes), *map(any, switches), frozenset().union(*guards)])
+        modes, *switches, conditions = zip(*policies, strict=True)
+        return cls._make([max(modes), *map(any, switches), frozenset().union(*conditions)])
 
     def covers(self, other: Policy) -> bool:
         return Policy.merged([self, other]) == self

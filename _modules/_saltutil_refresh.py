@@ -152,7 +152,7 @@ class Connection:
             fault = read.fault
             if fault and policy.is_staged:
                 raise _KeptOut(_outcome_of(fault))
-            self.live.check_guards(policy, read.grains, self.minion.opts.get("pillar") or {})
+            self.live.check_conditions(policy, read.grains, self.minion.opts.get("pillar") or {})
             self.live.go_live(read, force_refresh=policy.force_refresh)
         if protocol.BEACONS in steps:
             self.minion.beacons_refresh()
@@ -314,7 +314,7 @@ class _PillarRefresh:
         compiled_from = self._read.grains
         self._judge_grains()
         self._judge_resources(pillar)
-        self._live.check_guards(self._policy, self._read.grains, pillar)
+        self._live.check_conditions(self._policy, self._read.grains, pillar)
         state_of(self._minion).get("kept", {}).pop("pillar", None)
         is_newer = differs("grains", compiled_from, self._read.grains)
         if self._is_staged or is_newer:
@@ -423,12 +423,12 @@ class LiveData:
             self.keep("grains", fault)
         return NewGrains(order, reading, fault)
 
-    def check_guards(self, policy: Policy, grains: Grains, pillar: Pillar) -> None:
+    def check_conditions(self, policy: Policy, grains: Grains, pillar: Pillar) -> None:
         """Raise unless the new data meet what their callers expect."""
-        if not policy.guards:
+        if not policy.conditions:
             return
         future = copy_opts(self.minion.opts, grains=grains, pillar=pillar)
-        if unmet := expect.unmet_matches(future, sorted(policy.guards)):
+        if unmet := expect.unmet_matches(future, sorted(policy.conditions)):
             cause = f"expect is unmet: {'; '.join(unmet)}"
             raise _KeptOut(Outcome(protocol.FAILED, cause, unmet=tuple(unmet)))
 

@@ -88,6 +88,7 @@ class Daemon:
         while answers.awaited:
             tag, data = self.listener.read(self._deadline.tick) or ("", {})
             if tag == protocol.DONE and data.get("id") == self._request_id:
+                # Before it is added, which may raise. So this very answer still counts as awaited.
                 self.may_still_land = len(answers.awaited) > 1
                 answers.add(cast(Done, data))  # This raises if the refresh has failed.
                 continue
@@ -216,7 +217,7 @@ class Handshake:
             hello = self.probe(snapshot=True)
         except TimeoutError:
             raise self._deadline.expired("the minion daemon, which does not answer") from None
-        if hello is None or not _is_up_to_date(hello):  # Another build may digest in another way.
+        if hello is None or hello.get("build") != __package__:  # It may digest in another way.
             return None
         named = [each for each in hello["masters"] if each["name"] == master]
         connection = (named or hello["masters"])[0]
@@ -229,6 +230,7 @@ class Handshake:
         if self._hooked:
             return
         # The daemon drops all events until it is connected, so each round may have to be repeated.
+        # Rounds count from 0, and each sends the events that install the hook. None only probes.
         round_: int | None = 0
         # If this job was forked from a daemon with this very hook, the probe alone will do.
         if getattr(compat.installed_hook(), "build", None) == __package__:

@@ -694,7 +694,7 @@ _HELPERS = """
     sync/judge sync/master sync/own sync/pillar_use sync/push sync/record sync/restart sync/server
     sync/top sync/trial sync/wanted sync/workspace
 """
-_HELPERS_DIGEST = "a3ca5f93f8164833d94257d3a9a328a663d33e1e6626bcac8b53e3787161fc12"
+_HELPERS_DIGEST = "36ab2365246bf276184cd320fa0549ef8ada22eaebf718efdfb2d1d40018cb0c"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_sync/own.py.
 # The state engine's reloads, and a highstate's sync.
 _HOUSEKEEPING = ("salt.state.module_refresh", "salt.state.load_dynamic")

@@ -1,17 +1,18 @@
-"""The sync: plan a push, judge it before it is live, and install it whole or not at all.
+"""The sync: plan a push, judge it before it is live, and then install it or refuse all of it.
 
 This layer builds on the refresh layer, the flat ``_saltutil_*.py`` files, which never import it.
-To see how a push is refused, read the first three files.
+To see how a push is refused, read the first five files. The install renames one file at a time, so
+a job that is killed in that instant leaves a part of a push, until the next sync.
 
 ==================  ===========================================================================
 ``call.py``         A sync on a minion, from top to bottom
 ``judge.py``        The verdict on a push, and the rule by which it is refused
 ``trial.py``        Loading each module with Salt's loaders, in a child process
-``push.py``         Running the stock function, to learn what it would sync
+``push.py``         Running the stock function to learn what it would sync, and installing that
+``record.py``       Which modules count as pushed, and what else is kept on disk
 ``engine.py``       Which files would change, and installing them
 ``server.py``       The file server, as one sync sees it
 ``workspace.py``    Changing the live files while other syncs run
-``record.py``       What a push is measured against, and what else is kept on disk
 ``top.py``          Which environments the top file chooses
 ``wanted.py``       The files to ask for although the master does not list them yet
 ``restart.py``      The modules that only a restart makes live

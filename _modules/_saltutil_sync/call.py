@@ -19,6 +19,8 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from salt.exceptions import CommandExecutionError
+
 from .. import _saltutil_compat as compat
 from .. import _saltutil_expect as expect
 from .. import _saltutil_protocol as protocol
@@ -38,6 +40,7 @@ from .workspace import Overtaken
 
 if TYPE_CHECKING:
     from ..saltutil import Invocation
+
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +104,7 @@ class SyncCall(Call):
             yield compat.TRIAL
 
     def fail(self, failure: Failure) -> object:
-        if self.job.choice is None:
+        if self.job.choice is None:  # It is not a highstate's own sync.
             return super().fail(failure)
         # End the highstate as an SLS that does not render would. An exception would not do: in a
         # job of several functions, Salt gives that no return code.
@@ -159,11 +162,11 @@ class SyncCall(Call):
             # Without the proxy's connection, the trial has not read the grains by the new code.
             self.go_live(request, None if self.tree.lacks_proxy else verdict.data, holds_back)
         except Refused as refused:
+            faults += refused.faults
             if refused.unchanged and self.keeps_last_good:
-                self._take_back(push, installed_at)
+                self._take_back(push, installed_at, faults)
             if unmet := self.own_conditions_in(refused):
                 return unmet
-            faults += refused.faults
             raise self._refusal(push, faults) if push.is_undone else Failure(faults) from refused
         finally:
             if not push.is_undone:
@@ -250,12 +253,18 @@ class SyncCall(Call):
             sequel.append("To install it regardless, use wait=False")
         return Failure(faults, sequel)
 
-    def _take_back(self, push: Push, installed_at: float) -> None:
+    def _take_back(self, push: Push, installed_at: float, faults: list[Fault]) -> None:
+        """Put the old files back, because the daemon has refused the new ones for *faults*."""
         push.undo()
+        if not (push.is_undone and push.sync.changed_modules and self.daemon):
+            return
         # To read its grains, the daemon has imported some of the new code.
-        if push.is_undone and push.sync.changed_modules and self.daemon is not None:
-            request = Request(steps=[protocol.MODULES], same_grains=True, installed_at=installed_at)
+        request = Request(steps=[protocol.MODULES], same_grains=True, installed_at=installed_at)
+        try:
             self.daemon.refresh(request, self.job.origin)
+        except CommandExecutionError as exc:
+            sequel = ["The old files are back", f"But as the daemon was to reload them: {exc}"]
+            raise Failure(faults, sequel) from exc
 
     # Its result.
 
@@ -336,11 +345,12 @@ class SyncCall(Call):
         sync = push.sync
         if not push.is_guarded or not (sync.changed_modules or sync.errors):
             return
-        # With a file missing from it, this would be half a push.
-        faults = [Fault(error) for error in sync.errors] or self._guards_faults(push)
+        # Without one of its files it would be half a push, and without the top file another's.
+        causes = [push.top.fault if push.top else None, *sync.errors]
+        faults = [Fault(cause) for cause in causes if cause] or self._guards_faults(push)
         # The master targets by the grains of the trial. That is right only if those are about to be
         # live, as they are after a highstate's sync or a refresh.
-        if faults or not (self.job.choice or push.plan.events):
+        if faults or not (self.job.is_highstates_sync or push.plan.events):
             self.try_to_resend_grains()
         if faults:
             cause = Failure(faults).public
@@ -350,7 +360,7 @@ class SyncCall(Call):
     def _guards_faults(self, push: Push) -> list[Fault]:
         refreshes_pillar = protocol.PILLAR in push.plan.events
         views: list[View] = []
-        if self.job.choice:
+        if self.job.is_highstates_sync:
             # A highstate has just compiled its pillar, and does so again only for new grains.
             views = self.job.views()[:1]
         elif refreshes_pillar and not self.settings.on_loop:  # The daemon's loop cannot wait.

@@ -50,7 +50,8 @@ def is_fault(now: Trial, before: Trial | None, pushed: bool) -> bool:
     """Tell whether a module that does not load is a reason to refuse. A new one has no *before*.
 
     It is if it loaded before, and would now raise or lack an import. And it is if it raises, and
-    this push adds or changes it. One that declines never is, nor is one that was broken already.
+    this push adds or changes it. One that declines never is. Nor is one that was broken already,
+    and that this push leaves alone.
     """
     would_be_lost = before is not None and before.reason is None
     if now.raises:
@@ -280,7 +281,7 @@ class Judge:
         """Tell how the *failing* modules did before the push. A new module has no trial."""
         by_data = [name for name in failing if failing[name].reads]
         has_read_news = by_data and (verdict.data is None or _is_news(verdict.data, self._opts))
-        before = failing
+        before = failing  # With the same code and data, each has failed in the same way before.
         if self._baseline.folder != self.tree.folder or has_read_news:
             before = self._try_baseline(failing)
         # The data that they worked by may be gone too, if a plain refresh has come first.
@@ -316,7 +317,7 @@ def examine(
     opts: Opts, proxy: LazyLoader | None, question: Question, modules: list[Module], top: Top | None
 ) -> Verdict:
     """Take the preview, read the top file by it, and load *modules* with its data."""
-    verdict = Verdict(*look_ahead(opts, proxy, question))
+    verdict = Verdict(**look_ahead(opts, proxy, question)._asdict())
     reading = verdict.reading
     if verdict.faults and not reading.fault:  # The pillar is broken.
         return verdict

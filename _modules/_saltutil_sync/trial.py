@@ -322,6 +322,7 @@ def changes_own_files(before: str, after: str) -> bool:
     """Tell whether our files differ between two folders of synced code."""
 
     def ours(folder: str) -> dict[str, str | None]:
+        # This is wider than is_own, because a master has the runner's files too.
         paths = [path for path in live_files(folder) if "saltutil" in path]
         return {path: file_hash(os.path.join(folder, path), "sha256") for path in paths}
 

@@ -85,6 +85,12 @@ def test_a_grain_that_would_break_the_pillar_is_refused_until_the_pillar_takes_i
     master.pillar(row=2)
     assert highstate(guarded) == "old in r2"
 
+    # Without its top file, a minion of another environment would get the modules of base.
+    master.write("top.sls", "base: [")
+    master.write("_modules/app.py", APP.format("of base"))
+    assert "the top file failed to render" in guarded.fail("saltutil.sync_all")
+    assert guarded.call("app.v") == "old"
+
 
 @pytest.mark.file_roots
 @pytest.mark.one_line(3006)

@@ -10,6 +10,7 @@ import time
 from unittest import mock
 
 import pytest
+import salt.utils.entrypoints
 
 from _modules import _saltutil_imports as imports
 from _modules._saltutil_sync import wanted
@@ -184,6 +185,17 @@ def test_a_library_that_somebody_else_has_imported_first(process):
     process.install("acme.py")
     process.load("other", "import acme")
     assert process.renews(kit)
+
+
+def test_salt_sees_an_extension_that_is_installed_just_after_it_has_looked(process):
+    def extensions():
+        return [each.name for each in salt.utils.entrypoints.iter_entry_points("salt.loader")]
+
+    assert "acme" not in extensions()
+    process.install("acme-1.dist-info/METADATA", "Name: acme\nVersion: 1")
+    process.install("acme-1.dist-info/entry_points.txt", "[salt.loader]\nacme = acme")
+    process.look()
+    assert "acme" in extensions()
 
 
 def test_an_unchanged_look_reads_no_file(process):

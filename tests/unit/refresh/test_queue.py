@@ -17,8 +17,8 @@ POLICIES = [
     Policy(Mode.CHECKED, strict=True),
     WAITING,
     WAITING._replace(force_refresh=True),
-    WAITING._replace(guards=frozenset("a")),
-    WAITING._replace(guards=frozenset("b")),
+    WAITING._replace(conditions=frozenset("a")),
+    WAITING._replace(conditions=frozenset("b")),
 ]
 # What a compile can bring: nothing, a broken pillar, or one that meets these guards.
 PILLARS = [None, "broken", "", "a", "b", "ab", "ab"]
@@ -27,7 +27,7 @@ PILLARS = [None, "broken", "", "a", "b", "ab", "ab"]
 def refuses(policy, pillar):
     if pillar == "broken":
         return policy.mode >= Mode.KEEPING
-    return not policy.guards <= set(pillar)
+    return not policy.conditions <= set(pillar)
 
 
 class Caller:

@@ -211,6 +211,12 @@ def test_the_old_files_come_back_only_if_the_daemon_is_known_to_be_as_it_was(wor
     assert ("undo" in world.steps) == ("nothing" in said)
 
 
+def test_an_undo_that_times_out_does_not_hide_the_cause(world):
+    world.link.refresh = mock.Mock(side_effect=[refused(unchanged=True), Timeout("timed out")])
+    with pytest.raises(CommandExecutionError, match=r"^it has failed. The old files.*timed out$"):
+        world.run(GOOD)
+
+
 def test_a_rollout_is_not_told_of_ways_out_that_it_lacks(world):
     with pytest.raises(CommandExecutionError, match="nothing was installed") as raised:
         world.run(BAD, served={})
