@@ -157,7 +157,7 @@ def restart_needed(opts: Opts) -> str | None:
         maps = os.fsdecode(pathlib.Path("/proc/self/maps").read_bytes())
     except OSError:  # This is not Linux, or it is a chroot without /proc.
         imported = {path for path in _modules_from(folder).values() if path.endswith(".so")}
-        replaced = [path for path in imported if _has_replaced_another(folder + path)]
+        replaced = [path for path in imported if has_replaced_another(folder + path)]
     else:
         # A sync replaces a file by renaming, so Linux lists the old one as deleted.
         real = re.escape(os.path.join(os.path.realpath(folder), ""))
@@ -299,13 +299,13 @@ def _visibly_changed(folder: str, units: Collection[str]) -> Iterator[str]:
     for name, path in plain_imports(folder).items():
         if unit_of(path) not in units:
             continue
-        if _has_replaced_another(folder + path) or not matches_its_file(_members(name)):
+        if has_replaced_another(folder + path) or not matches_its_file(_members(name)):
             yield unit_of(path)
 
 
-def _has_replaced_another(path: str) -> bool:
+def has_replaced_another(path: str, since: float = _PYTHON_STARTED) -> bool:
     """Our sync dates such a file a second ahead, so that Python does not trust the old bytecode."""
-    if last_written(path) < _PYTHON_STARTED:
+    if last_written(path) < since:
         return False
     status = os.stat(path)
     return status.st_mtime > status.st_ctime + 0.5

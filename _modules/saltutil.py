@@ -691,10 +691,10 @@ _PACKAGE_PREFIX = "_saltutil_wait_"
 _HELPERS = """
     bus call child compat data errors expect grains hook imports job minion overlay preview protocol
     queue refresh report resources wait sync/__init__ sync/apply sync/call sync/engine sync/files
-    sync/judge sync/master sync/own sync/pillar_use sync/push sync/record sync/restart sync/server
-    sync/top sync/trial sync/wanted sync/workspace
+    sync/judge sync/master sync/own sync/push sync/record sync/restart sync/server sync/top
+    sync/trial sync/wanted sync/workers sync/workspace
 """
-_HELPERS_DIGEST = "36ab2365246bf276184cd320fa0549ef8ada22eaebf718efdfb2d1d40018cb0c"
+_HELPERS_DIGEST = "96088255c05eb8e99f641c08c0f0ffeec7a1799ed75df90fdfb42b99869bc5c0"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_sync/own.py.
 # The state engine's reloads, and a highstate's sync.
 _HOUSEKEEPING = ("salt.state.module_refresh", "salt.state.load_dynamic")

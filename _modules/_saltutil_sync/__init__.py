@@ -20,6 +20,6 @@ a job that is killed in that instant leaves a part of a push, until the next syn
 ``own.py``          Which of them are saltutil-wait's own
 ``apply.py``        The ``saltutil.apply`` state: a sync, and then the states anew
 ``master.py``       The master's own sync, which is all that the rollout uses of this layer
-``pillar_use.py``   Which of the master's modules a minion's pillar uses
+``workers.py``      Which of the master's modules need a restart of the master
 ==================  ===========================================================================
 """

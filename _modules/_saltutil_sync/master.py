@@ -29,10 +29,11 @@ from .._saltutil_protocol import Request
 from .engine import Sync
 from .files import listing, live_files, module_name, source_of
 from .judge import Judge, Verdict
-from .pillar_use import trace_pillar_compiles
 from .record import Baseline, held_baseline, read_index, recorded_baseline, write_record
 from .server import FileServer
 from .trial import NOT_FOR_MINIONS, Module, Modules
+from .workers import Workers as Workers  # The runner uses it.
+from .workers import trace_pillar_compiles
 from .workspace import Overtaken, Workspace
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,6 @@ Start at ``run.py``, which has one rollout from start to end. It goes through th
    * ``git.py``: fetch gitfs and git_pillar, and tell which commits they serve.
    * ``served.py``: clear the caches, and tell what the file server holds.
    * ``master.py``: sync the master's own modules. Only this file uses the minions' code.
-   * ``workers.py``: which of those modules need a restart of the master.
 
 3. Take the minions through their jobs.
 

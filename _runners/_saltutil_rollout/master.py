@@ -25,7 +25,6 @@ from .arguments import flag, master_option
 from .report import Report, some
 from .served import PillarCache
 from .target import Target
-from .workers import Workers
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +79,7 @@ class Master:
         if is_dry_run:
             self._dry_runs_turn.enter_context(_one_dry_run_at_a_time(self._opts))
         _set_foreign_bytecode_aside(self._opts["extension_modules"])
-        workers = Workers(self._opts)
+        workers = self._engine.Workers(self._opts)
         workers.note_live_files()
         stale: list[str] = []
 
@@ -209,7 +208,7 @@ def _import_engine(opts: dict[str, Any]) -> Any:
         saltutil = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(saltutil)
-            return saltutil._helper("sync_master")
+            return saltutil._helper("sync.master")
         except Exception as exc:
             # It is missing, broken, older or the site's own, or a whitelist has left helpers out.
             log.info("Passing over the saltutil-wait in %s: %r", folder, exc)

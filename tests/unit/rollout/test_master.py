@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import pathlib
+import random
 import re
 import runpy
 import shutil
@@ -17,6 +18,7 @@ import salt.utils.extmods
 from salt.exceptions import CommandExecutionError, SaltInvocationError, SaltRunnerError
 
 from _modules._saltutil_imports import renew_imports
+from _modules._saltutil_sync.record import read_index
 from _modules._saltutil_sync.server import FileServer
 from _runners._saltutil_rollout import master as master_module
 from _runners._saltutil_rollout.arguments import parse
@@ -178,6 +180,20 @@ def test_a_refusal_names_a_way_to_accept_the_push(site):
     assert site.sync().broken_on_master == ["pillar.vault"]
     del site.opts["saltutil.keep_last_good"]
     assert site.sync().master == {"synced": [], "removed": []}
+
+
+def test_no_flipped_bit_in_the_record_raises_or_changes_what_it_says(site):
+    site.serve("_modules/app.py", "V = 1")
+    site.sync()
+    (path,) = site.root.glob("cache/saltutil-wait-rollout-*.zip")
+    opts = {**site.opts, "file_client": "local"}
+    whole, index = path.read_bytes(), read_index(opts)
+    assert "modules/app.py" in index["digests"]
+    for bit in random.Random(0).sample(range(len(whole) * 8), min(len(whole) * 8, 1500)):
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(damaged)
+        assert read_index(opts) in (index, {})
 
 
 def test_without_its_record_the_master_says_so_and_goes_by_what_it_holds(site):

@@ -46,3 +46,10 @@ def test_a_changed_helper_fails_until_a_restart_but_only_if_pillar_imports_it(tm
         site.sync()
     site.restart()
     site.sync()
+
+    # Without its note, the rollout goes on failing.
+    serve(used, 3)
+    for _ in range(2):
+        with pytest.raises(SaltRunnerError, match=cause):
+            site.sync()
+        next(tmp_path.rglob("saltutil-wait-workers.json")).write_text("{")
