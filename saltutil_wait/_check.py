@@ -30,5 +30,5 @@ def _problems() -> list[str]:
                 importlib.import_module(f"{package(kind)}.{name}")
             except Exception as exc:
                 return [f"{path} raises {exc!r}, so {cost} fails"]
-    contract = importlib.import_module(f"{package('modules')}._saltutil_salt_contract")
-    return list(contract.problems(*contract.ON_A_MINION, *contract.ON_A_MASTER))
+    compat = importlib.import_module(f"{package('modules')}._saltutil_compat")
+    return list(compat.problems(*compat.ON_A_MINION, *compat.ON_A_MASTER))
