@@ -50,7 +50,8 @@ def rollout(*args: object, **kwargs: object) -> dict[str, object]:
         How to read the target.
 
     saltenv
-        The environments whose modules the minions sync. By default, those of the top file.
+        The environments whose modules the minions sync. By default, those of the top file. A state
+        run in ``then`` takes it too, unless it names its own.
 
     batch : 50
         How many minions work at a time: a number, or a percentage of those that answer, such

@@ -27,6 +27,19 @@ _TARGET_TYPES = (
     "range",
 )
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+# The functions that render and run states from the file server.
+_TAKE_A_SALTENV = (
+    "state.apply",
+    "state.high",
+    "state.highstate",
+    "state.single",
+    "state.sls",
+    "state.sls_id",
+    "state.template",
+    "state.template_str",
+    "state.test",
+    "state.top",
+)
 _THEN_FORM = (
     "a function, or a list of them with arguments as for module.run, such as "
     "[{state.apply: [app, {queue: True}]}, mine.update]"
@@ -118,7 +131,8 @@ def parse(
             checked[name] = read(value)
         except ValueError:
             raise SaltInvocationError(f"{name} must be {form}") from None
-    return RolloutSettings(_target(target, checked.get("tgt_type")), **checked)
+    settings = RolloutSettings(_target(target, checked.get("tgt_type")), **checked)
+    return settings._replace(then=[_in_saltenv(call, settings.saltenv) for call in settings.then])
 
 
 def expand_nodegroups(compound: str, nodegroups: Mapping[str, object]) -> str:
@@ -250,6 +264,21 @@ def _then(value: object) -> list[Call]:
     if not calls:
         raise ValueError
     return calls
+
+
+def _in_saltenv(call: Call, saltenv: str | None) -> Call:
+    """Give a state run the rollout's environment, unless it names its own.
+
+    Otherwise it would run the states of base, and its own sync would put base's modules back.
+    """
+    if not saltenv or call.function not in _TAKE_A_SALTENV or "saltenv" in call.kwargs:
+        return call
+    if "," in saltenv:
+        raise SaltInvocationError(
+            f"then: {call.function} can take only one saltenv, and the rollout has {saltenv}. Give "
+            "it its own, as in [{state.apply: [{saltenv: base}]}], or null to follow the top file"
+        )
+    return call._replace(kwargs={**call.kwargs, "saltenv": saltenv})
 
 
 def _call(name: object, arguments: object) -> Call:

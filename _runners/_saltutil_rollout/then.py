@@ -88,6 +88,8 @@ def _why_it_did_not_start(function: str, reply: Return) -> str | None:
         return "is not available: check its name"
     if met_a_state_run(reply):
         return "did not start, because another state run was going on"
+    if "lock_saltenv is enabled" in str(reply.value) and isinstance(reply.value, str):
+        return "cannot take that saltenv, because the minion has lock_saltenv"
     if _is_disabled(reply):
         return "applied nothing, because state.disable has turned that off"
     # Salt says "Passed invalid arguments" of any TypeError, so that alone is no sign of a typo.

@@ -681,6 +681,42 @@ def test_the_manuals_canary():
         assert canary.call("match.pillar", "release:looked up") is True
 
 
+@needs_git
+@pytest.mark.one_line(3007)
+def test_a_branch_is_judged_and_applied_as_that_branch():
+    def sources(url):
+        git = {"gitfs_remotes": [url], "gitfs_root": "salt", "gitfs_base": "main"}
+        pillar = {"ext_pillar": [{"git": [{f"__env__ {url}": [{"root": "pillar"}]}]}]}
+        return {"fileserver_backend": ["gitfs"], "git_pillar_base": "main", **git, **pillar}
+
+    def site(name):
+        names = "[pillar.release, salt['app.v']()] | join(' ')"
+        return {
+            "salt/top.sls": example("canary-top"),
+            "salt/app.sls": f"{out}: {{file.managed: [contents: {name} {{{{ {names} }}}}]}}",
+            "salt/_modules/app.py": f"def v(): return {name!r}",
+            "pillar/app.sls": f"release: {name}",
+        }
+
+    with Lab(packaged=True) as lab:
+        out = lab.root / "applied"
+        fleet = Fleet(lab, "branch", runner=True, sources=sources, pillarenv_from_saltenv=True)
+        fleet.grow(1)
+        (minion,) = fleet.minions
+        fleet.push(site("base"))
+        fleet.push({**site("dev"), "pillar/app.sls": "a: [b"}, "dev")
+        result = rollout(fleet.master, "*", "saltenv=dev").result().value
+        assert "the pillar failed to render" in result["failed"][minion.id]
+
+        commit = fleet.push(site("dev"), "dev")
+        arguments = f"commit={commit}", "expect=I@release:dev", "then=state.apply"
+        rollout(fleet.master, "*", "saltenv=dev", *arguments).value()
+        assert (out.read_text(), minion.call("app.v")) == ("dev dev dev\n", "dev")
+        assert minion.call("pillar.get", "release") == "base"
+        error = rollout(fleet.master, "*", "saltenv=base,dev", "then=state.apply").error()
+        assert "state.apply can take only one saltenv" in error
+
+
 @pytest.mark.one_line(3008)
 def test_it_says_so_when_the_master_is_down():
     with Lab(packaged=True) as lab:

@@ -84,3 +84,11 @@ def test_accepted(line, name, value):
 def test_refused(line, complaint):
     with pytest.raises(SaltInvocationError, match=complaint):
         typed(line)
+
+
+def test_a_state_run_takes_the_rollouts_saltenv_unless_it_names_its_own():
+    own = [{"state.apply": [{"saltenv": name}]} for name in ("qa", None)]
+    settings = parse(["*"], {"saltenv": "dev", "then": ["state.highstate", *own, "test.ping"]})
+    expected = [{"saltenv": "dev"}, {"saltenv": "qa"}, {"saltenv": None}, {}]
+    assert [call.kwargs for call in settings.then] == expected
+    assert parse(["*"], {"saltenv": "base,dev", "then": own}).then == settings.then[1:3]
