@@ -273,8 +273,9 @@ def sync_all(
 def hook_status() -> Dict[str, object]:
     """
     Report the loaded saltutil-wait release and its path, whether it supports this Salt, whether
-    the minion daemon has the hook, the last refresh per master, and any push that the option
-    ``saltutil.keep_last_good`` has refused. Refreshes nothing.
+    the minion daemon has the hook, the last refresh per master, whether a waiting sync gets fresh
+    file lists, and any push that the option ``saltutil.keep_last_good`` has refused. Refreshes
+    nothing.
 
     CLI Example:
 
@@ -297,6 +298,7 @@ def hook_status() -> Dict[str, object]:
         status.update(_helper("wait").daemon_status(_own_opts()))
         if not _is_salt_ssh(_own_opts()):
             status.update(_helper("sync.record").refusal_status(_own_opts()))
+            status.update(_helper("sync.server").lists_status(_own_opts()))
     except CommandExecutionError as exc:
         status["daemon"] = "unknown"
         problems.append(str(exc))
@@ -694,7 +696,7 @@ _HELPERS = """
     sync/judge sync/master sync/own sync/push sync/record sync/restart sync/server sync/top
     sync/trial sync/wanted sync/workers sync/workspace
 """
-_HELPERS_DIGEST = "96088255c05eb8e99f641c08c0f0ffeec7a1799ed75df90fdfb42b99869bc5c0"
+_HELPERS_DIGEST = "a5065bd062e21853fa4ace808f6e1150dd6addfd8260aa8ade53068c5b20d76e"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_sync/own.py.
 # The state engine's reloads, and a highstate's sync.
 _HOUSEKEEPING = ("salt.state.module_refresh", "salt.state.load_dynamic")
@@ -1133,6 +1135,35 @@ def _clear_cache() -> object:
     return result
 
 
+def _keeping_failures(stock_cmd: Callable[..., Any]) -> Callable[..., object]:
+    """Give a failed call of ours its return code in a batch, so that ``salt.function`` fails.
+
+    Salt's client has dropped the codes before ``cmd`` sees them, so go by what was returned. None
+    of our functions succeeds with a text or with ``{}``. Those are Salt's forms for an error, and
+    for a minion that has not answered.
+    """
+
+    @functools.wraps(stock_cmd)
+    def cmd(tgt: object, fun: object, *args: object, **kwargs: object) -> object:
+        returns = stock_cmd(tgt, fun, *args, **kwargs)
+        if kwargs.get("batch") and _is_ours(str(fun)):
+            for entry in returns.values():
+                if isinstance(entry["ret"], str) or entry["ret"] == {}:
+                    entry["retcode"] = salt.defaults.exitcodes.EX_GENERIC
+        return returns
+
+    return cmd
+
+
+def _can_wait(name: str) -> bool:
+    return name.startswith(("refresh_", "sync_")) or name.endswith("_refresh")
+
+
+def _is_ours(function: str) -> bool:
+    module, _, name = function.partition(".")
+    return module == "saltutil" and (_can_wait(name) or name in ("pending", "hook_status"))
+
+
 def _publish(*written_out: Callable[..., object]) -> None:
     """Offer all that the stock module offers, in one step: other threads share these globals."""
     # Such as __proxyenabled__, which tells Salt's loader where the module may be used.
@@ -1147,7 +1178,9 @@ def _publish(*written_out: Callable[..., object]) -> None:
             _clear_cache.__name__ = name
             _clear_cache.__doc__ = stock.__doc__
             offered[name] = _clear_cache
-        elif name.startswith(("refresh_", "sync_")) or name.endswith("_refresh"):
+        elif name == "cmd":
+            offered[name] = _keeping_failures(offered[name])
+        elif _can_wait(name):
             try:
                 offered[name] = _waitable(name, stock)
             except (TypeError, ValueError):

@@ -26,7 +26,7 @@ from .._saltutil_errors import Fault, source_name
 from .._saltutil_imports import form_of
 from .._saltutil_job import TOP_ENVS_KEY
 from .._saltutil_overlay import Overlay, copy_opts
-from .engine import Sync
+from .engine import Sync, environments
 from .files import live_files, module_names
 from .judge import Judge
 from .record import (
@@ -173,7 +173,7 @@ class Push(contextlib.ExitStack):
         wanted: list[str] = []
         with contextlib.closing(self._server):
             if settings.wait and call.invocation.syncs:
-                self._server.clear_own_list_cache()
+                self._server.want_fresh_lists()
             self._run_stock(wanted)
             # Each file that comes by its name may in turn name others.
             while unlisted := self._unlisted(wanted):
@@ -206,6 +206,9 @@ class Push(contextlib.ExitStack):
             return [], False
         if self._is_ours:
             return self.sync.plan(form, **arguments), False
+        if self._call.settings.wait:  # This renews the master's list, which Salt's sync then gets.
+            for saltenv in environments(arguments.get("saltenv")):
+                self._server.listing(saltenv)
         synced, touched = salt.utils.extmods.sync(opts, form, **arguments)
         self.sync.forms.append(form)
         self.sync.synced += synced

@@ -6,6 +6,9 @@ reproducible build it therefore goes on giving the old hash, and only reading th
 So a waiting sync reads each file once. Then it *stamps* the copy in the minion's file cache: it
 sets that copy's mtime to a number that is made of the served file's ctime and inode. For as long
 as the two agree, the copy is current.
+
+The master also caches its file lists. A waiting sync gets past that cache with the help of
+``_fileserver/saltutil_lists.py``, where the master has loaded that.
 """
 
 from __future__ import annotations
@@ -29,6 +32,7 @@ from salt.utils.asynchronous import SyncWrapper
 from salt.utils.stringutils import to_bytes, to_str
 
 from .. import _saltutil_expect as expect
+from .._saltutil_child import Deadline
 from .._saltutil_compat import gen
 from .._saltutil_data import Opts
 from .._saltutil_imports import SUFFIXES, form_of
@@ -50,6 +54,9 @@ _READS_AT_A_TIME = 100
 # A master has no bulk request for hashes, and a channel carries one request at a time.
 _MAX_CHANNELS = 4
 _REQUESTS_PER_CHANNEL = 8
+# What the master's saltutil_lists module adds to a list that it has made fresh.
+_FRESH = "_/"
+_STATUS_TIMEOUT = 5
 SERVER_ERROR = "the file server reported an error; see its log"
 
 
@@ -103,6 +110,9 @@ class FileServer:
         self._client: salt.fileclient.Client | None = None
         self._listings: dict[str, list[str]] = {}
         self._environments: list[str] | None = None
+        self._wants_fresh_lists = False
+        self._backends: list[str] = []
+        self._fresh: set[str] = set()  # The environments whose listing lacks no file.
         self._known: dict[str, bool] = {}
         # By saltenv and path, the versions that need no further request.
         self._versions: dict[str, dict[str, Version]] = {}
@@ -122,23 +132,38 @@ class FileServer:
             self._client.destroy()
             self._client = None
 
-    def clear_own_list_cache(self) -> None:
-        """Clear the file list cache of a masterless minion. No minion can clear a master's."""
+    def want_fresh_lists(self) -> None:
+        """Get past the file list cache from now on, as far as the file server allows."""
+        self._wants_fresh_lists = True
         if self._opts["file_client"] == "local":
             self.client.channel.send({"cmd": "clear_file_list_cache", "saltenv": None})
 
     def listing(self, saltenv: str) -> list[str]:
         """List the files of an environment whose path starts with an underscore."""
         if saltenv not in self._listings:
-            listing = _expect_list(self.client.file_list(saltenv, prefix="_"))
+            listing = self._list(saltenv)
             if any(".." in path.replace("\\", "/").split("/") for path in listing):
                 raise SyncError(f"saltenv '{saltenv}' lists a path that leaves its root")
-            self._listings[saltenv] = listing
+            if _FRESH in listing:
+                self._fresh.add(saltenv)
+            self._listings[saltenv] = [path for path in listing if path != _FRESH]
         return self._listings[saltenv]
+
+    def _list(self, saltenv: str) -> list[str]:
+        if not self._wants_fresh_lists:
+            return _expect_list(self.client.file_list(saltenv, prefix="_"))
+        if self._opts["file_client"] == "local":  # Its cache has been cleared.
+            return [_FRESH, *_expect_list(self.client.file_list(saltenv, prefix="_"))]
+        self._backends = self._backends or _backends(self.client)
+        in_turn = [*_lists_module(self._backends), *self._backends]
+        load = {"cmd": "_file_list", "saltenv": saltenv, "prefix": "_", "fsbackend": in_turn}
+        return _expect_list(self.client.channel.send(load))
 
     def serves_by_name(self, saltenv: str, paths: Sequence[str]) -> list[str]:
         """Return those of *paths* that are served, although the cached listing lacks them."""
         unlisted = [path for path in paths if path not in self.listing(saltenv)]
+        if saltenv in self._fresh:  # What it lacks is hidden, as by file_ignore_glob.
+            return []
         return [version.path for version in self._ask(saltenv, unlisted) if version]
 
     def listed_so_far(self, saltenv: str) -> list[str]:
@@ -357,6 +382,45 @@ class FileServer:
                 return digest.hexdigest()
             digest.update(data)
             size += len(data)
+
+
+def lists_status(opts: Opts) -> dict[str, object]:
+    """Return what ``hook_status`` shows of the file lists that a waiting sync gets."""
+
+    def ask() -> str:
+        with contextlib.closing(FileServer(opts)) as server:
+            module = _lists_module(_backends(server.client))
+            if not module:
+                return "cached: the master has neither roots nor gitfs"
+            if _backends(server.client, among=module):
+                return "fresh"
+        return (
+            "cached: the master has not loaded saltutil-wait's file server module, saltutil_lists. "
+            "Install saltutil-wait on the master, and restart salt-master"
+        )
+
+    if opts["file_client"] == "local":
+        return {"file_lists": "fresh"}
+    try:
+        return {"file_lists": Deadline(_STATUS_TIMEOUT).run(ask, "the master")}
+    except (SaltException, OSError) as exc:
+        return {"file_lists": f"unknown: {exc}"}
+
+
+def _backends(client: salt.fileclient.Client, among: list[str] | None = None) -> list[str]:
+    """Name the file server's backends, or those *among* the given names that it has loaded."""
+    answer = client.channel.send({"cmd": "_file_envs", "sources": True, "back": among})
+    if not isinstance(answer, Mapping):
+        raise SyncError(SERVER_ERROR)
+    return list(answer)
+
+
+def _lists_module(backends: list[str]) -> list[str]:
+    """Give the name by which a master with these *backends* would know saltutil_lists, if any.
+
+    Without the module, it passes over that name in silence. For any other, it may log an error.
+    """
+    return [f"{name}.fresh" for name in backends if name in ("roots", "gitfs")][:1]
 
 
 def _version(path: str, saltenv: str, answer: object, settled: float) -> Version | None:

@@ -3,7 +3,8 @@
 The master caches that list, for 20 s by default. It serves a changed file at once, but does not
 list a new one. A sync that went by the list alone would take half a push: the new ``app.py``, but
 not the ``fresh.py`` that it calls. So a waiting sync asks by name for what ``expect`` names, what
-changed code imports or calls, and what the rest of the job uses.
+changed code imports or calls, and what the rest of the job uses. That is only for a master which
+gives it no fresh list: see ``server.py``.
 
 Paths here are the file server's, such as ``_modules/fresh.py``.
 """

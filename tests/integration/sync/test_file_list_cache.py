@@ -1,7 +1,12 @@
 """The master's cached file list never makes a waiting sync take half of a push."""
 
+import json
+
 import pytest
 
+from tests.lab import REPO
+from tests.lab.daemons import write, written
+from tests.lab.routes import commit, needs_git, repository_url
 from tests.lab.states import by_id, returned, run
 
 FRESH = "def v(): return 'fresh'"
@@ -9,7 +14,7 @@ FRESH = "def v(): return 'fresh'"
 
 @pytest.fixture(scope="module")
 def minion(lab, route):
-    """Its master lists its files once, for all of these tests."""
+    """Its master lacks our file server module, and lists its files once for all of these tests."""
     master = route.master(fileserver_list_cache_time=300)
     master.write("_modules/app.py", "def v(): return 'old'")
     master.write("_grains/where.py", "def site(): return {'site': 'old'}")
@@ -90,3 +95,78 @@ def test_a_name_that_the_minion_has_costs_no_request(minion):
     alone = requests({})
     virtual = {"cmd": run("cmd.which", "sh"), "user": run("user.info", "root")}
     assert requests({**virtual, "own": run("app.v"), "nop": {"test.nop": []}}) == alone
+
+
+STATUS_LATER = """
+    import json, os, pathlib, time
+
+    def status(folder):
+        pathlib.Path(folder, "begun").write_text("yes")
+        while not os.path.exists(f"{folder}/go"):
+            time.sleep(0.02)
+        pathlib.Path(folder, "status").write_text(json.dumps(__salt__["saltutil.hook_status"]()))
+"""
+
+
+@needs_git
+@pytest.mark.file_roots
+def test_a_master_with_the_module_lists_every_new_file(lab, route, own, tmp_path):
+    remote = lab.root / "lists-remote"
+    write(remote / "top.sls", "")
+    master = route.master(
+        fileserver_backend=["git", "roots"],
+        gitfs_remotes=[{repository_url(remote): [{"base": "main"}]}],
+        fileserver_list_cache_time=300,
+        file_ignore_glob=["_modules/hidden.py"],
+        fileserver_ignoresymlinks=True,
+    )
+    master.write("_modules/later.py", STATUS_LATER)
+    master.put_by_hand(
+        "fileserver/saltutil_lists.py", (REPO / "_fileserver/saltutil_lists.py").read_text()
+    )
+    master.start().command("salt_run", "fileserver.update").value()
+    minion = own.minion(master)
+    assert minion.call("saltutil.hook_status")["file_lists"] == "fresh"
+    minion.call("saltutil.sync_all", saltenv="base,prod", wait=True)
+
+    master.write("_modules/fresh.py", "def v(): return 'fresh'\ndef w(): __salt__['hidden.v']()")
+    master.write("_modules/calls.py", "def v(): __salt__['linked.v']()")
+    master.write("_modules/hidden.py", FRESH)
+    master.path("_modules/linked.py").symlink_to("fresh.py")
+    master.write("_grains/rack.py", "def rack(): return {'rack': 'r7'}", env="prod")
+    write(remote / "_modules/fetched.py", FRESH)
+    commit(remote)
+    master.command("salt_run", "fileserver.update").value()
+    assert not any(minion.call("saltutil.sync_all", saltenv="base,prod", refresh=False).values())
+    new = ["grains.rack", "modules.calls", "modules.fetched", "modules.fresh"]
+    assert minion.call("saltutil.pending", saltenv="base,prod")["modules"] == new
+
+    master.write("_modules/last.py", FRESH)
+    before = master.requests()
+    details = minion.call("saltutil.sync_all", saltenv="base,prod", wait=True, details=True)
+    used = master.requests() - before
+    assert sorted(details["synced"]) == [*new, "modules.last"]
+    assert (used["_file_envs"], used["_file_list"]) == (1, 2)
+    assert (minion.call("fetched.v"), minion.call("probe.grain", "rack")) == ("fresh", "r7")
+
+    master.write("_modules/stocks.py", FRESH)
+    minion.call("grains.setval", "saltutil", {"stock_sync": True}, refresh_pillar=False)
+    minion.call("saltutil.refresh_grains", wait=True)
+    assert minion.call("saltutil.sync_modules", saltenv="base", wait=True) == ["modules.stocks"]
+    assert "ERROR" not in master.log()
+
+    minion.begin("later.status", str(tmp_path))
+    written(tmp_path / "begun")
+    master.kill()
+    (tmp_path / "go").touch()
+    status = json.loads(written(tmp_path / "status"))
+    assert (status["file_lists"].partition(":")[0], status["problems"]) == ("unknown", [])
+
+
+@pytest.mark.file_roots
+@pytest.mark.one_line(3006)
+def test_hook_status_says_that_the_master_lacks_the_module(minion):
+    status = minion.call("saltutil.hook_status")
+    assert status["file_lists"].startswith("cached: the master has not loaded")
+    assert status["problems"] == []
+    assert "ERROR" not in minion.master.log()
