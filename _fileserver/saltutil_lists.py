@@ -5,8 +5,7 @@ a sync would miss a module that has just been added.
 
 This is no backend: it serves no file, and is not named in ``fileserver_backend``. It adds the name
 ``roots.fresh`` or ``gitfs.fresh``, which a minion puts before the real backends in its request for
-a list. A worker of the master looks for new file server modules only until its first pillar
-compile, so this one takes effect when the master next starts.
+a list.
 
 A request cannot force a new list. The list is dropped only if the module folders or the git refs
 have changed since it was last dropped, so each change costs one rebuild however many minions ask.
@@ -18,6 +17,7 @@ import hashlib
 import logging
 import os
 import pathlib
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +47,22 @@ _MODULE_FOLDERS = """
 
 
 def __virtual__() -> str:
+    _join_a_running_worker()
     return __virtualname__
+
+
+def _join_a_running_worker() -> None:
+    """Make the worker that is compiling a pillar find this file, if it has come since the start.
+
+    After its first compile, a worker's file server looks for no more modules. But each compile has
+    a file server of its own, which loads this file if ``roots`` is among the backends.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") == "salt.master":
+            server = getattr(frame.f_locals.get("self"), "fs_", None)
+            if server and pathlib.Path(__file__).stem not in server.servers.file_mapping:
+                server.servers._refresh_file_mapping()
+                server.servers.loaded = False
 
 
 def envs() -> list[str]:

@@ -696,7 +696,7 @@ _HELPERS = """
     sync/judge sync/master sync/own sync/push sync/record sync/restart sync/server sync/top
     sync/trial sync/wanted sync/workers sync/workspace
 """
-_HELPERS_DIGEST = "a5065bd062e21853fa4ace808f6e1150dd6addfd8260aa8ade53068c5b20d76e"
+_HELPERS_DIGEST = "c2400d555649c490373ee23c7b267485eb6795bd1012eabe0064095b115ea114"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_sync/own.py.
 # The state engine's reloads, and a highstate's sync.
 _HOUSEKEEPING = ("salt.state.module_refresh", "salt.state.load_dynamic")

@@ -14,6 +14,7 @@ from collections.abc import Mapping
 # These are paths on the file server.
 SALTUTIL = "_modules/saltutil.py"
 _STATES = "_states/saltutil_refresh.py"
+LISTS_MODULE = "_fileserver/saltutil_lists.py"  # It is for the master alone.
 
 # Shows that our files are on a minion without a sync having brought them: a rollout has copied
 # them there, or clear_cache has spared them. The next sync deletes it, as it is not served.

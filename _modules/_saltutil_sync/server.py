@@ -37,7 +37,7 @@ from .._saltutil_compat import gen
 from .._saltutil_data import Opts
 from .._saltutil_imports import SUFFIXES, form_of
 from .files import file_hash, once_free
-from .own import SALTUTIL, helpers_digest, is_helper, stated_digest
+from .own import LISTS_MODULE, SALTUTIL, helpers_digest, is_helper, stated_digest
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,12 @@ _MAX_CHANNELS = 4
 _REQUESTS_PER_CHANNEL = 8
 # What the master's saltutil_lists module adds to a list that it has made fresh.
 _FRESH = "_/"
+_WORKERS_TO_TRY = 10
 _STATUS_TIMEOUT = 5
+_NOT_FRESH = (
+    "cached: the master has not loaded saltutil-wait's file server module, or has a backend other "
+    "than roots, gitfs and minionfs. Run 'python -m saltutil_wait install' on the master"
+)
 SERVER_ERROR = "the file server reported an error; see its log"
 
 
@@ -112,7 +117,7 @@ class FileServer:
         self._environments: list[str] | None = None
         self._wants_fresh_lists = False
         self._backends: list[str] = []
-        self._fresh: set[str] = set()  # The environments whose listing lacks no file.
+        self._fresh: set[str] = set()
         self._known: dict[str, bool] = {}
         # By saltenv and path, the versions that need no further request.
         self._versions: dict[str, dict[str, Version]] = {}
@@ -157,13 +162,26 @@ class FileServer:
         self._backends = self._backends or _backends(self.client)
         in_turn = [*_lists_module(self._backends), *self._backends]
         load = {"cmd": "_file_list", "saltenv": saltenv, "prefix": "_", "fsbackend": in_turn}
-        return _expect_list(self.client.channel.send(load))
+        # A worker that was running before the install gets the module with its next pillar compile.
+        # Workers take requests in turn, and they share the lists, so any one that has it will do.
+        for _ in range(_WORKERS_TO_TRY):
+            listing = _expect_list(self.client.channel.send(dict(load)))
+            if _FRESH in listing:
+                break
+            if LISTS_MODULE not in (listing if saltenv == "base" else self.listing("base")):
+                break
+        return listing
+
+    def is_fresh(self, saltenv: str) -> bool:
+        """Tell whether the listing has every file that was served when it was asked for."""
+        self.listing(saltenv)
+        return saltenv in self._fresh
 
     def serves_by_name(self, saltenv: str, paths: Sequence[str]) -> list[str]:
         """Return those of *paths* that are served, although the cached listing lacks them."""
-        unlisted = [path for path in paths if path not in self.listing(saltenv)]
-        if saltenv in self._fresh:  # What it lacks is hidden, as by file_ignore_glob.
+        if self.is_fresh(saltenv):  # What it lacks is hidden, as by file_ignore_glob.
             return []
+        unlisted = [path for path in paths if path not in self.listing(saltenv)]
         return [version.path for version in self._ask(saltenv, unlisted) if version]
 
     def listed_so_far(self, saltenv: str) -> list[str]:
@@ -389,15 +407,8 @@ def lists_status(opts: Opts) -> dict[str, object]:
 
     def ask() -> str:
         with contextlib.closing(FileServer(opts)) as server:
-            module = _lists_module(_backends(server.client))
-            if not module:
-                return "cached: the master has neither roots nor gitfs"
-            if _backends(server.client, among=module):
-                return "fresh"
-        return (
-            "cached: the master has not loaded saltutil-wait's file server module, saltutil_lists. "
-            "Install saltutil-wait on the master, and restart salt-master"
-        )
+            server.want_fresh_lists()
+            return "fresh" if server.is_fresh("base") else _NOT_FRESH
 
     if opts["file_client"] == "local":
         return {"file_lists": "fresh"}
@@ -407,9 +418,8 @@ def lists_status(opts: Opts) -> dict[str, object]:
         return {"file_lists": f"unknown: {exc}"}
 
 
-def _backends(client: salt.fileclient.Client, among: list[str] | None = None) -> list[str]:
-    """Name the file server's backends, or those *among* the given names that it has loaded."""
-    answer = client.channel.send({"cmd": "_file_envs", "sources": True, "back": among})
+def _backends(client: salt.fileclient.Client) -> list[str]:
+    answer = client.channel.send({"cmd": "_file_envs", "sources": True})
     if not isinstance(answer, Mapping):
         raise SyncError(SERVER_ERROR)
     return list(answer)

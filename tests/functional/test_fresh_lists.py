@@ -63,7 +63,7 @@ class Master:
         minion = FileServer({"file_client": "remote"})
         minion._client = types.SimpleNamespace(channel=self)
         minion.want_fresh_lists()
-        return minion.listing(saltenv), saltenv in minion._fresh
+        return minion.listing(saltenv), minion.is_fresh(saltenv)
 
 
 @pytest.fixture

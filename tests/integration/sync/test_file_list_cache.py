@@ -110,7 +110,7 @@ STATUS_LATER = """
 
 @needs_git
 @pytest.mark.file_roots
-def test_a_master_with_the_module_lists_every_new_file(lab, route, own, tmp_path):
+def test_a_running_master_takes_the_module_and_lists_every_new_file(lab, route, own, tmp_path):
     remote = lab.root / "lists-remote"
     write(remote / "top.sls", "")
     master = route.master(
@@ -121,12 +121,17 @@ def test_a_master_with_the_module_lists_every_new_file(lab, route, own, tmp_path
         fileserver_ignoresymlinks=True,
     )
     master.write("_modules/later.py", STATUS_LATER)
-    master.put_by_hand(
-        "fileserver/saltutil_lists.py", (REPO / "_fileserver/saltutil_lists.py").read_text()
-    )
     master.start().command("salt_run", "fileserver.update").value()
     minion = own.minion(master)
-    assert minion.call("saltutil.hook_status")["file_lists"] == "fresh"
+    for _ in range(2 * master.config["worker_threads"]):
+        minion.call("pillar.items")  # After this, a worker looks for no more modules by itself.
+    assert minion.call("saltutil.hook_status")["file_lists"].startswith("cached")
+    module = (REPO / "_fileserver/saltutil_lists.py").read_text()
+    master.deploy("_fileserver/saltutil_lists.py", module)
+    master.put_by_hand("fileserver/saltutil_lists.py", module)
+    minion.call("pillar.items")  # Now one worker has it.
+    for _ in range(3):
+        assert minion.call("saltutil.hook_status")["file_lists"] == "fresh"
     minion.call("saltutil.sync_all", saltenv="base,prod", wait=True)
 
     master.write("_modules/fresh.py", "def v(): return 'fresh'\ndef w(): __salt__['hidden.v']()")
