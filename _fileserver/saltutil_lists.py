@@ -9,17 +9,17 @@ a list.
 
 A request cannot force a new list. The list is dropped only if the module folders or the git refs
 have changed since it was last dropped, so each change costs one rebuild however many minions ask.
+
+Each pillar compile loads this file, so it is written for Python 3.6, on which SUSE ships Salt.
 """
 
-from __future__ import annotations
-
+import contextlib
 import hashlib
 import logging
 import os
 import pathlib
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, List, Mapping
 
 import salt.utils.files
 
@@ -65,12 +65,12 @@ def _join_a_running_worker() -> None:
                 server.servers.loaded = False
 
 
-def envs() -> list[str]:
+def envs() -> List[str]:
     """Serve no environment. Salt passes over a name that lacks this function."""
     return []
 
 
-def file_list(load: Mapping[str, Any]) -> list[str]:
+def file_list(load: Mapping[str, Any]) -> List[str]:
     """See to it that the backends, which Salt asks next, list every module that they have now."""
     saltenv = load["saltenv"]
     try:
@@ -85,7 +85,7 @@ def file_list(load: Mapping[str, Any]) -> list[str]:
     return [_FRESH] if is_fresh else []
 
 
-def _state_of_roots(saltenv: str) -> list[object]:
+def _state_of_roots(saltenv: str) -> List[object]:
     """Describe an environment's module folders, and not the rest of its tree. Empty if unknown."""
     if "roots" not in __opts__["fileserver_backend"]:
         return []
@@ -93,14 +93,14 @@ def _state_of_roots(saltenv: str) -> list[object]:
     roots = file_roots.get(saltenv, [])
     if saltenv not in file_roots and ".." not in saltenv:
         roots = [root.replace("__env__", saltenv) for root in file_roots.get("__env__", [])]
-    state: list[object] = []
+    state: List[object] = []
     for root in filter(os.path.isdir, roots):
         state.append(_version(root))
         state += _contents(os.path.join(root, folder) for folder in _MODULE_FOLDERS.split())
     return state
 
 
-def _state_of_gitfs(saltenv: str) -> list[object]:
+def _state_of_gitfs(saltenv: str) -> List[object]:
     """Describe the refs of each remote, which a fetch replaces. Empty if *saltenv* is unknown."""
     if "gitfs" not in __opts__["fileserver_backend"]:
         return []
@@ -144,7 +144,8 @@ def _renew(backend: str, saltenv: str, state: str) -> None:
         # save its list after ours. Salt's function waits for it.
         if (folder / f".{name}.w").exists():
             list_files({"saltenv": saltenv})
-        (folder / f"{name}.p").unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            (folder / f"{name}.p").unlink()
         list_files({"saltenv": saltenv})
         note.truncate(0)
         note.write(state)

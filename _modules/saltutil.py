@@ -696,7 +696,7 @@ _HELPERS = """
     sync/judge sync/master sync/own sync/push sync/record sync/restart sync/server sync/top
     sync/trial sync/wanted sync/workers sync/workspace
 """
-_HELPERS_DIGEST = "c2400d555649c490373ee23c7b267485eb6795bd1012eabe0064095b115ea114"
+_HELPERS_DIGEST = "425a8b344fd0302c50819a459be27af67e3f9afd5f8bbeb88761b12f101b4d29"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_sync/own.py.
 # The state engine's reloads, and a highstate's sync.
 _HOUSEKEEPING = ("salt.state.module_refresh", "salt.state.load_dynamic")

@@ -30,9 +30,9 @@ def install(config_dir: str | None) -> None:
     _refuse_relative_roots(master)
     backends = {name: master.main_files_of(name) for name in master.other_backends}
     served = _folders_to_serve_from(master, _those_with_a_copy(backends))
-    # The runner only, unless more is there. Any other module of ours would tell the first rollout
-    # that the master has synced before, and that every old broken module in base is a new push.
-    synced = [each for each in master.synced_folders() if each.kind == "runners" or each.ours()]
+    # Not the states, unless they are there. They would tell the first rollout that the master has
+    # synced before, and that every old broken module in base is a new push.
+    synced = [each for each in master.synced_folders() if each.kind != "states" or each.ours()]
 
     _refuse_namesakes([*_folders_in(master.base_roots()), *master.synced_folders()], backends)
     _refuse_unreadable(master, served)
@@ -57,6 +57,10 @@ def install(config_dir: str | None) -> None:
     if served:
         _confirm_that_it_serves(master)
     _say_what_install_has_left(master, bool(served), backends)
+    # Only with roots does a running master come across a new file server module.
+    is_new = any(path.name == MAIN_FILES["fileserver"] for path in to_sync)
+    if is_new and not master.has_roots:
+        print("Left to do: restart salt-master. Until then, a waiting sync may miss a new file.")
     print(f"To deliver it to the minions, run: {_SYNC}")
 
 
@@ -225,8 +229,14 @@ def _say_what_install_has_left(
     with_a_copy = _those_with_a_copy(backends)
     if not in_roots and not with_a_copy:
         print(
-            f"Left to do: serve _modules, _states and _runners of this release in base, through "
-            f"{' or '.join(backends)}; see docs/install.rst. Then run: salt-run fileserver.update"
+            "Left to do: serve _modules, _states, _runners and _fileserver of this release in "
+            f"base, through {' or '.join(backends)}; see docs/install.rst. Then run: "
+            "salt-run fileserver.update"
+        )
+    elif not in_roots and not any("fileserver" in backends[name] for name in with_a_copy):
+        print(
+            f"Left to do: serve _fileserver through {with_a_copy[0]} too, as in "
+            "examples/master.d/gitfs.conf, or 'salt-run saltutil.sync_all' takes it off the master."
         )
     main_files = {kind: shipped(kind)[MAIN_FILES[kind]] for kind in KINDS}
     for backend in with_a_copy:

@@ -19,12 +19,14 @@ MAIN_FILES = {
     "modules": "saltutil.py",
     "states": "saltutil_refresh.py",
     "runners": "saltutil_rollout.py",
+    "fileserver": "saltutil_lists.py",
 }
 KINDS = tuple(MAIN_FILES)
 _MARKS = {
     "modules": b"with refreshes and syncs that can wait until the change is live",
     "states": b"States that refresh pillar, grains or modules and wait until the change is live",
     "runners": b"Adds ``rollout`` to Salt's ``saltutil`` runner",
+    "fileserver": b"Drop the master's cached file list when it may lack a module",
 }
 # One line for each helper of an earlier release. A helper that is renamed or dropped must be named
 # there, or an upgrade leaves it behind.

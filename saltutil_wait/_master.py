@@ -46,6 +46,7 @@ class LocalMaster:
         self.top_file: str = self._opts["state_top"].removeprefix("salt://")
         self.extension_modules = pathlib.Path(self._opts["extension_modules"])
         self.user: str = self._opts["user"]
+        self.has_roots = "roots" in self._opts["fileserver_backend"]
         self.other_backends: list[str] = [
             name for name in self._opts["fileserver_backend"] if name != "roots"
         ]
@@ -107,7 +108,7 @@ class LocalMaster:
             return child.submit(_call_as, self.user, function, *arguments).result()
 
     def _file_roots(self) -> dict[str, list[str]]:
-        return self._opts["file_roots"] if "roots" in self._opts["fileserver_backend"] else {}
+        return self._opts["file_roots"] if self.has_roots else {}
 
 
 def _of_base(file_roots: dict[str, Any]) -> list[pathlib.Path]:

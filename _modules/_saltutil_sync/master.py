@@ -29,6 +29,7 @@ from .._saltutil_protocol import Request
 from .engine import Sync
 from .files import listing, live_files, module_name, source_of
 from .judge import Judge, Verdict
+from .own import comes_with_install
 from .record import Baseline, held_baseline, read_index, recorded_baseline, write_record
 from .server import FileServer
 from .trial import NOT_FOR_MINIONS, Module, Modules
@@ -193,8 +194,9 @@ class MasterSync(contextlib.ExitStack):
     def _baseline(self, sync: Sync, served: list[str]) -> Baseline:
         if baseline := recorded_baseline(self._opts, sync, self.after):
             return baseline
-        # What was put here by hand is no sign of an earlier sync.
+        # What was put here by hand, or by the installer, is no sign of an earlier sync.
         held = set(live_files(sync.workspace.folder)).intersection(served)
+        held = {path for path in held if not comes_with_install(f"_{path}")}
         self.lacks_record = any(form_of(path) != "runners" for path in held)
         return held_baseline(self._opts, sync, sync.arriving, held, "runners")
 

@@ -26,6 +26,11 @@ def is_own(path: str) -> bool:
     return path in (SALTUTIL, _STATES) or is_helper(path)
 
 
+def comes_with_install(path: str) -> bool:
+    """Tell whether the installer puts a served file on the master, as it does the runner."""
+    return path in (SALTUTIL, LISTS_MODULE) or is_helper(path)
+
+
 def is_helper(path: str) -> bool:
     return path.startswith("_modules/_saltutil_") and path.endswith(".py")
 

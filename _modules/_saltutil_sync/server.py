@@ -60,7 +60,8 @@ _WORKERS_TO_TRY = 10
 _STATUS_TIMEOUT = 5
 _NOT_FRESH = (
     "cached: the master has not loaded saltutil-wait's file server module, or has a backend other "
-    "than roots, gitfs and minionfs. Run 'python -m saltutil_wait install' on the master"
+    "than roots, gitfs and minionfs. Run 'python -m saltutil_wait install' on the master. One "
+    "without roots then needs a restart"
 )
 SERVER_ERROR = "the file server reported an error; see its log"
 

@@ -14,6 +14,10 @@ def runner_files():
     return sorted(REPO.glob("_runners/**/*.py"))
 
 
+def shipped_files():
+    return [*own_files(), *runner_files(), *REPO.glob("_fileserver/*.py")]
+
+
 def clone_in_a_home(lab, files=None):
     """Return a clone in a folder that only its owner can enter, as root's home is.
 
@@ -21,7 +25,7 @@ def clone_in_a_home(lab, files=None):
     """
     clone = pathlib.Path(tempfile.mkdtemp(prefix="home", dir=lab.root), "saltutil-wait")
     if files is None:
-        paths = [*own_files(), *runner_files(), *REPO.glob("saltutil_wait/*.*")]
+        paths = [*shipped_files(), *REPO.glob("saltutil_wait/*.*")]
         files = {path.relative_to(REPO): path.read_text() for path in paths}
     for name, text in files.items():
         write(clone / name, "").write_text(text)

@@ -11,7 +11,7 @@ import pathlib
 import sys
 
 REPO = pathlib.Path(__file__).parent.parent.parent
-FOLDERS = ("_modules", "_runners", "_states", "saltutil_wait")
+FOLDERS = ("_fileserver", "_modules", "_runners", "_states", "saltutil_wait")
 SOURCES = {}
 for folder in FOLDERS:
     SOURCES.update({path.name: path for path in REPO.glob(f"{folder}/*.py")})

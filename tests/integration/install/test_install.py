@@ -10,9 +10,10 @@ import pytest
 from _modules.saltutil import __version__
 from tests.lab import REPO, SALT_RELEASE, Lab, own_files
 from tests.lab.daemons import write
-from tests.lab.fleet import installer, rollout, runner_files
+from tests.lab.fleet import installer, rollout, shipped_files
 from tests.lab.pushes import RELICS
 from tests.lab.routes import Route, needs_git, repository_url, run
+from tests.lab.states import by_id
 
 
 def works(master, minion):
@@ -46,6 +47,7 @@ def test_from_stock_to_a_rollout_and_back():
         master.pillar(value="new")
         assert list(rollout(master, "*").value()["live"]) == [minion.id]
         assert minion.matches("I", "value:new")
+        assert (master.extmods / "fileserver/saltutil_lists.py").exists()
         # The runner has outlived the master's own sync, although the whitelist leaves it out.
         master.pillar(value="newer")
         pending = rollout(master, "*", "test=True").value()["pending"]
@@ -62,6 +64,42 @@ def test_from_stock_to_a_rollout_and_back():
         code = [str(path) for path in master.root.rglob("*") if path.suffix in (".py", ".pyc")]
         assert [path for path in code if "saltutil" in path or "rollout" in path] == []
         assert by_hand.exists()
+
+
+def test_after_install_a_new_file_is_live_and_a_batch_stops_on_a_failure():
+    with Lab(packaged=True) as lab:
+        master = lab.master(relay=False, fileserver_list_cache_time=300)
+        minion = lab.minion(master.start()).start()
+        for _ in range(2 * master.config["worker_threads"]):
+            minion.call("pillar.items")  # After this, a worker looks for no more modules by itself.
+        installer(master)
+        minion.deliver()
+        master.write("_modules/fresh.py", "def v(): return 'fresh'")
+        assert minion.call("saltutil.sync_all", wait=True)["modules"] == ["modules.fresh"]
+        assert minion.call("fresh.v") == "fresh"
+
+        def in_a_batch(function, **kwarg):
+            call = {"name": function, "tgt": "*", "batch": 1, "failhard": True, "kwarg": kwarg}
+            return {"salt.function": [{key: value} for key, value in call.items()]}
+
+        steps = {
+            "good": in_a_batch("saltutil.refresh_pillar", wait=True),
+            "not ours": in_a_batch("test.exception"),
+            "refused": in_a_batch("saltutil.sync_all", wait=True),
+            "after": {"test.nop": []},
+        }
+        master.write("batches.sls", steps)
+        master.write("_modules/fresh.py", "def (")
+        result = master.command("salt_run", "state.orchestrate", "batches").result()
+        (states,) = result.value["data"].values()
+        results = {name: state["result"] for name, state in by_id(states).items()}
+        assert (result.ok, results) == (False, {"good": True, "not ours": True, "refused": False})
+        assert "So nothing was installed" in str(by_id(states)["refused"]["changes"])
+
+        master.write("_modules/fresh.py", "")
+        master.command("salt_run", "saltutil.sync_all").value()
+        assert (master.extmods / "fileserver/saltutil_lists.py").exists()
+        assert "saltutil_lists" not in master.log()
 
 
 @pytest.mark.one_line(3008)
@@ -87,7 +125,7 @@ def test_files_of_roots_on_the_master_do_not_stop_a_rollout():
 
 @needs_git
 @pytest.mark.one_line(3006)
-def test_an_old_tag_keeps_no_retired_helper_and_uninstall_names_it():
+def test_only_gitfs_with_an_old_tag_and_a_new_file():
     with Lab(packaged=True) as lab:
         site = lab.root / "site"
         retired = "_modules/_saltutil_retired.py"
@@ -114,6 +152,16 @@ def test_an_old_tag_keeps_no_retired_helper_and_uninstall_names_it():
         assert not (minion.extmods / retired[1:]).exists()
         assert master.requests()["_file_list"] - before == 1
 
+        assert "Left to do: serve _fileserver through gitfs too" in installer(master)
+        master.kill()
+        master.start()
+        minion.answers()
+        minion.call("cp.list_master")
+        write(site / "_modules/fresh.py", "")
+        repository_url(site, lab.user)
+        master.command("salt_run", "fileserver.update").value()
+        assert minion.call("saltutil.sync_all", wait=True)["modules"] == ["modules.fresh"]
+
         for folder in ("_modules", "_states"):
             shutil.rmtree(site / folder)
         write(site / "top.sls", "")
@@ -136,7 +184,9 @@ def test_with_only_gitfs_it_places_the_runner_and_says_what_is_left():
         write(site / "top.sls", "")
         git = {"gitfs_remotes": [repository_url(site, lab.user)], "gitfs_base": "main"}
         master = lab.master(relay=False, fileserver_backend=["gitfs"], **git)
-        assert "Left to do: serve _modules, _states and _runners" in installer(master)
+        printed = installer(master)
+        assert "Left to do: serve _modules, _states, _runners and _fileserver" in printed
+        assert "Left to do: restart salt-master" in printed
         runners = pathlib.Path(master.opts["extension_modules"], "runners")
         assert (runners / "saltutil_rollout.py").exists()
         assert list(master.path().rglob("*saltutil*")) == []
@@ -157,7 +207,7 @@ def test_gitfs_serves_the_code_and_nothing_else():
         route = Route("gitfs", lab)
         master = route.started(route.master())
         minion = lab.minion(master).start()
-        ours = {str(path.relative_to(REPO)) for path in [*own_files(), *runner_files()]}
+        ours = {str(path.relative_to(REPO)) for path in shipped_files()}
         assert set(minion.call("cp.list_master")) == {*ours, "_modules/probe.py"}
         installer(master)
         assert list(master.path().rglob("*saltutil*")) == []  # That would hide the copy in git.
@@ -168,6 +218,7 @@ def test_gitfs_serves_the_code_and_nothing_else():
             assert "does not support this Salt" in result["error"]
             minion.deliver()
         works(master, minion)
+        assert minion.call("saltutil.hook_status")["file_lists"] == "fresh"
 
 
 @pytest.mark.parametrize(
@@ -187,6 +238,7 @@ def test_pip(name):
         works(master, minion)
         assert list(rollout(master, "*").value()["live"]) == [minion.id]
         assert list(minion.extmods.rglob("*saltutil*")) == []
+        assert minion.call("saltutil.hook_status")["file_lists"] == "fresh"
         if name == "git-url":
             return
 

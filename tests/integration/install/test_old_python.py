@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.lab import Lab, own_files, until
+from tests.lab import REPO, Lab, own_files, until
 from tests.lab.fleet import rollout, runner_files
 from tests.lab.states import by_id, returned, run
 
@@ -48,6 +48,7 @@ def test_python_3_6(lab, old_python):
     assert minion.call("saltutil.refresh_pillar") is True
     assert NEEDS in minion.log() and "Traceback" not in minion.log()
 
+    subprocess.run([old_python, REPO / "_fileserver/saltutil_lists.py"], check=True)
     assert NEEDS in minion.fail("saltutil.refresh_pillar", wait=True)
     master.deploy("refresh.sls", {"now": {"saltutil.refresh_pillar": []}})
     assert NEEDS in minion.fail("state.apply", "refresh")

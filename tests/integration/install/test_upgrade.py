@@ -6,8 +6,8 @@ import pytest
 import salt.utils.event
 
 from _modules.saltutil import __version__
-from tests.lab import REPO, Lab, own_files, until
-from tests.lab.fleet import clone_in_a_home, installer, rollout, runner_files
+from tests.lab import REPO, Lab, until
+from tests.lab.fleet import clone_in_a_home, installer, rollout, shipped_files
 from tests.lab.routes import files_of
 
 CODE = ("_modules/", "_states/", "_runners/")
@@ -30,7 +30,7 @@ def our_files(folder, prefix=""):
 )
 def test_upgrade_and_go_back(way, whitelist):
     old = files_of("4.0.0", CODE)
-    paths = [*own_files(), *runner_files()]
+    paths = shipped_files()
     current = {str(path.relative_to(REPO)): path.read_text() for path in paths}
     with Lab(packaged=True) as lab:
         old_clone = clone_in_a_home(lab, files_of("4.0.0", (*CODE, "saltutil_wait/")))
@@ -74,7 +74,7 @@ def test_upgrade_and_go_back(way, whitelist):
             assert minion.call("probe.daemon") == {"wrapped": 4, "stacked": False, "schedule": []}
             assert not any(minion.call("saltutil.sync_all", wait=True).values())
             assert our_files(master.path()) == our_files(master.extmods, "_") == files
-            for_minions = {name: files[name] for name in files if not name.startswith("_runners")}
+            for_minions = {name: files[name] for name in files if name.startswith(CODE[:2])}
             assert our_files(minion.extmods, "_") == for_minions
             assert (minion.extmods / "modules/unlisted.py").exists() != whitelist
 

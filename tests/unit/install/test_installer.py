@@ -11,17 +11,17 @@ import pytest
 from saltutil_wait import _disk as disk
 from saltutil_wait._commands import install
 from saltutil_wait._files import KINDS, MAIN_FILES, is_our_main_file, shipped
-from tests.lab import REPO, Lab, own_files
+from tests.lab import REPO, Lab
 from tests.lab.daemons import write
-from tests.lab.fleet import clone_in_a_home, runner_files
+from tests.lab.fleet import clone_in_a_home, shipped_files
 from tests.lab.packaged import USER, give
 from tests.lab.routes import RELEASES, files_of
 
 pytestmark = pytest.mark.one_line(3008)
 
 FOLDERS = ("_modules/", "_states/", "_runners/")
-CURRENT = {str(p.relative_to(REPO)): p.read_text() for p in [*own_files(), *runner_files()]}
-RUNNER = {name[1:]: text for name, text in CURRENT.items() if name.startswith("_runners/")}
+CURRENT = {str(p.relative_to(REPO)): p.read_text() for p in shipped_files()}
+PLACED = {name[1:]: text for name, text in CURRENT.items() if not name.startswith("_states/")}
 MINE = "def mine(): pass\n"
 
 
@@ -111,7 +111,7 @@ def test_it_touches_only_our_files_and_can_be_repeated(site):
     site.holds(site.cache, {"file_lists/roots/base.p": ""})
     assert f"Added {site.base}/_modules/saltutil.py\n" in site.run()
     assert tree(site.base) == {**CURRENT, **served}
-    assert tree(site.extmods) == {**RUNNER, **by_hand}
+    assert tree(site.extmods) == {**PLACED, **by_hand}
     assert not (site.cache / "file_lists/roots/base.p").exists()
     assert site.run().startswith("The files were up to date.")
 
@@ -196,7 +196,7 @@ def test_no_step_of_an_upgrade_leaves_a_release_without_a_helper(site, monkeypat
             function(*arguments, **keywords)
             files = {name: text for name, text in tree(site.base).items() if name.endswith(".py")}
             if any(text != old[name] for name, text in files.items() if name in old):
-                assert files.keys() >= CURRENT.keys()
+                assert files.keys() >= {name for name in CURRENT if "/_saltutil_" in name}
             if not files.keys() >= old.keys():
                 assert files.items() >= CURRENT.items()
             steps.append(function)
