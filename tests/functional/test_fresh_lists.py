@@ -1,6 +1,7 @@
 """The master's ``saltutil_lists`` module, in Salt's real file server, as a waiting sync asks it."""
 
 import concurrent.futures
+import itertools
 import logging
 import shutil
 import threading
@@ -36,7 +37,7 @@ class Master:
 
     def start(self, *backends, has_module=True):
         write(self.root / "base/_modules/on_roots.py", "")
-        write(self.root / "remote/_modules/in_git.py", "")
+        write(self.root / "remote/_modules/in_git.py", f"# {has_module}")
         config = {
             "root_dir": str(self.root),
             "fileserver_backend": list(backends),
@@ -103,6 +104,20 @@ def test_a_change_costs_one_rebuild_and_asking_costs_none(master, backends):
             files, is_fresh = master.ask()
             assert f"_grains/{tree}.py" in files and is_fresh
         assert len(master.rebuilds) == 1
+
+
+def test_one_worker_that_has_the_module_is_enough(master, monkeypatch):
+    master.start("roots", has_module=False)
+    older = master.server
+    older.update_opts()  # As after a pillar compile, which ends its search for modules.
+    write(master.root / "base/_fileserver/saltutil_lists.py", "")
+    assert master.ask("base")[1] is False
+    master.start("roots")
+    workers = itertools.cycle([older] * 4 + [master.server])
+    monkeypatch.setattr(master, "send", lambda load: getattr(next(workers), load["cmd"][1:])(load))
+    write(master.root / "envs/dev/_modules/new.py", "")
+    assert master.ask("dev") == (["_modules/new.py"], True)
+    assert master.ask("base")[1] is True
 
 
 def test_every_module_type_is_watched_in_a_dynamic_environment(master):
