@@ -25,31 +25,32 @@ other through ``Minion.handle_event.saltutil_wait``. Therefore ``Hook.build``, `
 from __future__ import annotations
 
 import collections
+import datetime
 import logging
 import math
 import os
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import cast
 
 import salt.defaults.events
+import salt.payload
 import salt.utils
 import salt.utils.event
 from salt.minion import Minion, MinionManager
 
 from . import _saltutil_compat as compat
 from . import _saltutil_expect as expect
-from . import _saltutil_minion as private
 from . import _saltutil_protocol as protocol
 from ._saltutil_compat import gen
 from ._saltutil_data import EventData, Opts, changed_keys, dropped_keys, fingerprint, snapshot
 from ._saltutil_grains import SOURCES
 from ._saltutil_imports import renew_imports, restart_needed
-from ._saltutil_minion import state_of
+from ._saltutil_overlay import Methods
 from ._saltutil_protocol import Done, Hello, MasterStatus, Outcome, Request
 from ._saltutil_queue import Mode, Policy
-from ._saltutil_refresh import Connection, Superseded
+from ._saltutil_refresh import Connection, Superseded, named_arguments, reload_with, state_of
 
 log = logging.getLogger(__name__)
 
@@ -108,20 +109,20 @@ class Hook:
         self._calls: weakref.WeakValueDictionary[str, _Call] = weakref.WeakValueDictionary()
         self._is_current = True
         self._outbox: collections.deque[tuple[str, EventData]] = collections.deque()
-        ours: private.Methods = {
+        ours: Methods = {
             "handle_event": self._handle_event,
             "module_refresh": self._module_refresh,
             "pillar_refresh": self._pillar_refresh,
             "pillar_schedule_refresh": self._pillar_schedule_refresh,
         }
         self._wrappers = {name: self._wrapper(name, method) for name, method in ours.items()}
-        self._stock = private.patch(self, self._wrappers)
+        self._stock = _patch(self, self._wrappers)
 
     def busy(self) -> bool:
         return any(connection.queue.waiting for connection in self._connections.values())
 
     def remove(self) -> None:
-        private.unpatch(self._wrappers, self._stock)
+        _unpatch(self._wrappers, self._stock)
         self._wrappers = {}
 
     def _wrapper(self, name: str, ours: Callable[..., object]) -> Callable[..., object]:
@@ -143,13 +144,13 @@ class Hook:
         return self._stock["handle_event"](minion, package, *args, **kw)
 
     def _module_refresh(self, minion: Minion, *args: object, **kwargs: object) -> None:
-        arguments = private.named_arguments(self._stock["module_refresh"], args, kwargs)
+        arguments = named_arguments(self._stock["module_refresh"], args, kwargs)
         self._connection(minion).live.reload_modules(
             self._plain_policy(minion, arguments), **arguments
         )
 
     def _pillar_refresh(self, minion: Minion, *args: object, **kwargs: object) -> object:
-        arguments = private.named_arguments(self._stock["pillar_refresh"], args, kwargs)
+        arguments = named_arguments(self._stock["pillar_refresh"], args, kwargs)
         known = ("force_refresh", "clean_cache")
         unknown = {name: value for name, value in arguments.items() if name not in known}
         policy = self._plain_policy(minion, arguments)
@@ -221,7 +222,7 @@ class Hook:
         if not isinstance(data, dict) or not isinstance(data.get("id"), str):
             log.warning("Ignoring a malformed %s event", tag)
             return
-        if not private.has_token(minions[0], data):
+        if not _has_token(minions[0], data):
             log.warning("Ignoring a %s event that lacks the minion's IPC token", tag)
             return
         if "proxy_target" in data:  # Deltaproxy has one Minion object for each sub-proxy.
@@ -245,7 +246,7 @@ class Hook:
         self._is_current = not self.busy()
         if not self._is_current:
             return
-        private.reload_with(minion, self._stock["module_refresh"], minion.opts["grains"])
+        reload_with(minion, self._stock["module_refresh"], minion.opts["grains"])
         # Looking the function up loads the files now on disk, and they take over.
         if "saltutil.refresh_pillar" not in minion.functions:
             log.warning("The minion cannot load saltutil; the old hook stays")
@@ -359,12 +360,12 @@ class Hook:
         # A sub-proxy's events travel on the control proxy's connection.
         sender = self._manager.minions[0] if minion.opts.get("subproxy") else minion
         try:
-            await private.send_to_master(sender, self._stock, event)
+            await _send_to_master(sender, self._stock, event)
         except Exception:
             log.exception("Could not send %s to the master", event["tag"])
 
     def _publish(self, tag: str, data: EventData) -> None:
-        if not private.publish_directly(self._manager, tag, data):
+        if not _publish_directly(self._manager, tag, data):
             self._outbox.append((tag, data))
             if len(self._outbox) == 1:
                 self._manager.io_loop.call_later(0, self._fire_one)
@@ -389,3 +390,58 @@ def _refusal(request: EventData) -> Outcome | None:
     if not (isinstance(steps, list) and steps and all(step in protocol.STEPS for step in steps)):
         return Outcome(protocol.FAILED, "the hook does not know this kind of refresh")
     return None
+
+
+# The daemon's private parts.
+
+
+def _patch(hook: object, wrappers: Methods) -> Methods:
+    """Put *wrappers* in place of the methods of ``Minion``, and return those."""
+    stock = {name: getattr(Minion, name) for name in wrappers}
+    vars(wrappers["handle_event"])["saltutil_wait"] = hook
+    for name, wrapper in wrappers.items():
+        vars(wrapper)["__wrapped__"] = stock[name]
+        setattr(Minion, name, wrapper)
+    return stock
+
+
+def _unpatch(wrappers: Methods, stock: Methods) -> None:
+    """Restore Salt's methods. A wrapper that others have wrapped in turn has to stay."""
+    for name, wrapper in wrappers.items():
+        if getattr(Minion, name) is wrapper:
+            setattr(Minion, name, stock[name])
+
+
+def _has_token(minion: Minion, data: EventData) -> bool:
+    """With ``ipc_mode: tcp`` any local user can fire events, so 3008 asks for a token."""
+    token = minion.opts.get("ipc_write_token")
+    return not token or data.get("_ipc_token") == token
+
+
+def _send_to_master(minion: Minion, stock: Methods, event: EventData) -> Awaitable[object]:
+    """Have this one connection forward an event. One that is fired would go to every master."""
+    data = {**event, "_ipc_token": minion.opts.get("ipc_write_token")}
+    sending: Awaitable[object] = stock["handle_event"](minion, _packed("fire_master", data))
+    return sending
+
+
+def _publish_directly(manager: MinionManager, tag: str, data: EventData) -> bool:
+    """Hand an event to the daemon's own publisher. False where Salt keeps that out of reach.
+
+    Firing it would block the daemon's loop while it connects to itself.
+    """
+    stamp = datetime.datetime.now(datetime.timezone.utc).replace(tzinfo=None).isoformat()
+    package = _packed(tag, {**data, "_stamp": stamp})
+    publisher = getattr(manager, "event_publisher", None)
+    publish = getattr(publisher, "publish_payload", None)
+    if publish is not None:
+        gen.convert_yielded(publish(package))
+        return True
+    publish = getattr(publisher, "handle_publish", None)
+    return publish is not None and bool(publish(package, None))
+
+
+def _packed(tag: str, data: EventData) -> bytes:
+    """Serialise an event the way that ``Minion.handle_event`` receives it."""
+    body: bytes = salt.payload.dumps(data, use_bin_type=True)
+    return f"{tag}{salt.utils.event.TAGEND}".encode() + body

@@ -16,6 +16,8 @@ from salt.loader.lazy import LazyLoader
 
 from ._saltutil_data import Opts
 
+# Functions that stand in for an object's methods, by their names.
+Methods = dict[str, Callable[..., Any]]
 # Is told of each function that a loader has run, and of what it returned or raised.
 Watcher = Callable[[Callable[..., object], object], None]
 

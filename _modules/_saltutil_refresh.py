@@ -14,21 +14,26 @@ overtake them and they run at once.
 from __future__ import annotations
 
 import asyncio
+import functools
+import inspect
 import itertools
 import logging
 import math
+import sys
 import time
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
+import salt.pillar
+from salt.exceptions import SaltClientError
+from salt.loader.lazy import LazyLoader
 from salt.minion import Minion
 
 from . import _saltutil_compat as compat
 from . import _saltutil_expect as expect
-from . import _saltutil_minion as private
 from . import _saltutil_protocol as protocol
 from ._saltutil_compat import gen
-from ._saltutil_data import Grains, Pillar, differs, timestamp
+from ._saltutil_data import Grains, Pillar, as_written, differs, timestamp
 from ._saltutil_errors import Failure, Fault, pillar_fault
 from ._saltutil_grains import (
     READ_AT,
@@ -38,13 +43,36 @@ from ._saltutil_grains import (
     read_grains,
     read_unjudged,
 )
-from ._saltutil_minion import state_of
-from ._saltutil_overlay import copy_opts
+from ._saltutil_overlay import Methods, Overlay, copy_opts, linked_loaders, rebind, shrink_opts
 from ._saltutil_protocol import Outcome
 from ._saltutil_queue import Mode, Policy, Queue, Run, Waiter
 from ._saltutil_resources import Resources
 
 log = logging.getLogger(__name__)
+
+
+# The settings for a whole schedule, with their defaults.
+_SCHEDULE_SETTINGS = {
+    "enabled": True,
+    "skip_during_range": None,
+    "skip_function": None,
+    "splay": None,
+}
+
+
+class ConnectionState(TypedDict, total=False):
+    """What is known of a master connection. It is plain data, because it outlives upgrades."""
+
+    stored: bool  # The hook has let a pillar in, so an older refresh must not store its own.
+    suspect: bool
+    last_refresh: dict[str, str | None]
+    kept: dict[str, dict[str, str]]
+
+
+def state_of(minion: Minion) -> ConnectionState:
+    """Return the hook's state for one connection. It stays when the hook is upgraded."""
+    known: ConnectionState = vars(minion).setdefault("_saltutil_wait", {})
+    return known
 
 
 class Superseded(Exception):
@@ -84,9 +112,7 @@ class Connection:
     refresh, with True if that was aborted, so that Salt has not announced its end.
     """
 
-    def __init__(
-        self, minion: Minion, stock: private.Methods, ended: Callable[[bool], None]
-    ) -> None:
+    def __init__(self, minion: Minion, stock: Methods, ended: Callable[[bool], None]) -> None:
         self.queue = Queue(
             lambda run: gen.convert_yielded(self._run(run)), minion.io_loop.call_later
         )
@@ -121,7 +147,7 @@ class Connection:
         """Go back to the old files, which a job had replaced from *installed_at* until now."""
         if self.live.reloaded_at < installed_at and not self.queue.waiting:
             grains = self.minion.opts["grains"]
-            private.reload_with(self.minion, self.live.stock["module_refresh"], grains)
+            reload_with(self.minion, self.live.stock["module_refresh"], grains)
         else:
             # Somebody else's refresh has read the grains with the new files, or is doing so. A
             # pillar may have been compiled from those grains too.
@@ -245,14 +271,14 @@ class _PillarRefresh:
     async def _round(self) -> Outcome:
         self._begin()
         resources = Resources(self._minion)
-        replaced: private.Methods = {"module_refresh": self._module_refresh}
+        replaced: Methods = {"module_refresh": self._module_refresh}
         if self._policy.mode >= Mode.CHECKED and not compat.RESOURCES.broken:
             replaced.update(resources.methods())
         connected = self._minion.connected
         if self._is_staged:
             self._sent = self._read.grains
         try:
-            await private.run_pillar_refresh(
+            await _run_pillar_refresh(
                 self._minion,
                 self._live.stock,
                 self._arguments,
@@ -277,7 +303,7 @@ class _PillarRefresh:
         """Have the master compile from the live grains, and change nothing in the minion."""
         connected = self._minion.connected
         retargets = self._policy.mode != Mode.RESEND
-        if not (connected and await private.compile_only(self._minion, retargets)):
+        if not (connected and await _compile_only(self._minion, retargets)):
             return _not_fetched(self._minion, connected)
         # Or an earlier refresh could still go live, with grains that the master has just lost.
         self._claim()
@@ -292,7 +318,7 @@ class _PillarRefresh:
             raise _KeptOut(_outcome_of(self._read.fault))
 
     def _module_refresh(self, *args: object, **kwargs: object) -> None:
-        named = private.named_arguments(self._live.stock["module_refresh"], args, kwargs)
+        named = named_arguments(self._live.stock["module_refresh"], args, kwargs)
         # On some releases, a proxy reloads a second time, with its new pillar.
         if self._stored is not None:
             self._live.reload_modules(self._policy, **named)
@@ -366,7 +392,7 @@ class _PillarRefresh:
                 self._connection.repair_master()
             return _not_fetched(self._minion, connected)._replace(unchanged=self._is_staged)
         if not self._run.superseded:
-            private.share_pillar(self._minion, self._stored)
+            _share_pillar(self._minion, self._stored)
         if self._faults:
             return _outcome_of(self._faults[0])
         if self._policy.mode >= Mode.CHECKED and resources.in_use:
@@ -383,7 +409,7 @@ class LiveData:
     *stock* holds its methods as they were before the hook.
     """
 
-    def __init__(self, minion: Minion, stock: private.Methods) -> None:
+    def __init__(self, minion: Minion, stock: Methods) -> None:
         self.minion = minion
         self.stock = stock
         self.reloaded_at = -math.inf
@@ -403,7 +429,7 @@ class LiveData:
         minion = self.minion
 
         def read(pillar: Pillar) -> Reading:
-            return read_grains(minion.opts, private.proxy_of(minion), pillar, policy.force_refresh)
+            return read_grains(minion.opts, _proxy_of(minion), pillar, policy.force_refresh)
 
         return GrainsPillarLoop(read, minion.opts.get("pillar") or {})
 
@@ -416,7 +442,7 @@ class LiveData:
         order = next(self._orders)
         fault = reading.fault if reading else None
         if reading is None or (fault and policy.mode < Mode.KEEPING):
-            proxy = private.proxy_of(self.minion)
+            proxy = _proxy_of(self.minion)
             reading = read_unjudged(self.minion.opts, proxy, policy.force_refresh)
         # With this option Salt rereads the grains for each job, so they are not kept for long.
         elif fault and not self.minion.opts.get("grains_refresh_pre_exec"):
@@ -443,7 +469,7 @@ class LiveData:
             minion.opts[READ_AT] = read.reading.time
             minion.opts[SOURCES] = read.reading.sources or minion.opts.get(SOURCES)
             state_of(minion).get("kept", {}).pop("grains", None)
-        private.reload_with(minion, self.stock["module_refresh"], grains, **arguments)
+        reload_with(minion, self.stock["module_refresh"], grains, **arguments)
         self.reloaded_at = time.monotonic()
 
     def keep(self, what: str, fault: Fault) -> None:
@@ -472,3 +498,129 @@ def _not_fetched(minion: Minion, connected: bool) -> Outcome:
     if not connected:
         return Outcome(protocol.UNREACHABLE, "the minion is not connected to it")
     return Outcome(protocol.UNREACHABLE, "it sent no pillar: it is down, or it refused the request")
+
+
+# Running Salt's own methods.
+
+
+def reload_with(
+    minion: Minion, module_refresh: Callable[..., object], grains: Grains, **arguments: object
+) -> None:
+    """Run Salt's module refresh with *grains*, where it would read them itself."""
+    minion.opts["grains"] = grains
+    load = functools.partial(minion._load_modules, grains=grains)
+    module_refresh(Overlay(minion, _load_modules=load), **arguments)
+
+
+async def _run_pillar_refresh(
+    minion: Minion,
+    stock: Methods,
+    arguments: Mapping[str, object],
+    before_storing: Callable[[Pillar], None],
+    staged_grains: Grains | None,
+    replaced: Methods,
+) -> None:
+    """Run Salt's pillar refresh, with some of the minion's methods *replaced*.
+
+    *before_storing* sees the new pillar, and may raise to keep it out. The pillar is compiled
+    from *staged_grains* if there are any, while the minion still has its own.
+    """
+
+    # Salt calls this method only after a good fetch, and stores the pillar right after it. So this
+    # is the one place to step in, and the new pillar is still only a local variable of its caller.
+    def pillar_schedule_refresh(current: object, new: object) -> object:
+        before_storing(sys._getframe(1).f_locals["new_pillar"])
+        vars(overlay).pop("opts", None)  # From here on, Salt must store into the real options.
+        return stock["pillar_schedule_refresh"](minion, _jobs_to_carry_on(minion, new), new)
+
+    overlay = Overlay(minion, **replaced, pillar_schedule_refresh=pillar_schedule_refresh)
+    if not hasattr(minion, "tok"):
+        # A sub-proxy has no token. Up to 3008.6, registering would abort its refresh halfway.
+        vars(overlay)["_register_resources_with_master"] = lambda: gen.sleep(0)
+    staged = None
+    if staged_grains is not None:
+        staged = copy_opts(minion.opts, grains=staged_grains)
+        vars(overlay)["opts"] = staged
+    merges = minion.opts.get("ssh_merge_pillar")
+    if minion.opts["file_client"] == "local":
+        # A local compile would merge the old pillar in, with its removed keys and its errors.
+        overlay.opts["ssh_merge_pillar"] = False
+    try:
+        await stock["pillar_refresh"](overlay, **arguments)
+    finally:
+        if staged is not None:  # The request's timer holds on to it for a minute.
+            staged["grains"] = {}
+            shrink_opts(staged)
+        if merges:
+            minion.opts["ssh_merge_pillar"] = merges
+
+
+def _jobs_to_carry_on(minion: Minion, new: Any) -> dict[str, object]:
+    """Choose, among the pillar's scheduled jobs, those that may keep their timers.
+
+    Salt replaces a job that has a new or a changed field, but not one that has only lost a field.
+    """
+    current = minion.opts["pillar"].get("schedule", {})
+    settings = {**new, **minion.opts.get("schedule", {})}
+    # The scheduler also remembers a setting for the whole schedule after that is gone.
+    for name, default in _SCHEDULE_SETTINGS.items():
+        if name in current and name not in settings:
+            setattr(minion.schedule, name, default)
+    return {
+        name: job
+        for name, job in current.items()
+        if isinstance(job, Mapping)
+        and not _has_lost_a_field(as_written(name, job, settings), new.get(name))
+    }
+
+
+def _has_lost_a_field(old: object, new: object) -> bool:
+    if not isinstance(old, Mapping):
+        return False
+    if not isinstance(new, Mapping):
+        return True
+    fields = [field for field in old if not str(field).startswith("_")]
+    return any(field not in new or _has_lost_a_field(old[field], new[field]) for field in fields)
+
+
+async def _compile_only(minion: Minion, retargets: bool) -> bool:
+    """Have the master compile a pillar from the live grains, drop that, and tell if it came."""
+    opts = minion.opts
+    arguments = {"pillarenv": opts.get("pillarenv"), "clean_cache": True}
+    if "snapshot" in inspect.signature(salt.pillar.get_async_pillar).parameters:
+        arguments["snapshot"] = retargets
+    compiler = salt.pillar.get_async_pillar(
+        opts, opts["grains"], opts["id"], opts["saltenv"], **arguments
+    )
+    try:
+        await compiler.compile_pillar()
+    except SaltClientError as exc:
+        log.error("Could not send the master the minion's grains: %s", exc)
+        return False
+    finally:
+        if hasattr(compiler, "aclose"):  # On a running loop, 3008.7 can close it only this way.
+            await compiler.aclose()
+        else:
+            compiler.destroy()
+    return True
+
+
+def _share_pillar(minion: Minion, pillar: Pillar) -> None:
+    """Give the new pillar to the loaders that Salt built before it stored that pillar."""
+    compat.confirm(compat.PILLAR_IS_STORED, minion.opts["pillar"] is pillar)
+    for loader in (*linked_loaders([minion.functions, minion.returners]), _proxy_of(minion)):
+        if loader is not None:
+            rebind(loader, {"pillar": pillar})
+
+
+def _proxy_of(minion: Minion) -> LazyLoader | None:
+    proxy = getattr(minion, "proxy", None)
+    return proxy if isinstance(proxy, LazyLoader) else None
+
+
+def named_arguments(
+    method: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]
+) -> dict[str, object]:
+    """Name all the arguments of a call to one of Salt's methods, known to us or not."""
+    names = list(inspect.signature(method).parameters)[1:]
+    return {**dict(zip(names, args, strict=False)), **kwargs}

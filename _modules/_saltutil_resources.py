@@ -23,8 +23,7 @@ from salt.minion import Minion
 from . import _saltutil_compat as compat
 from . import _saltutil_protocol as protocol
 from ._saltutil_errors import describe
-from ._saltutil_minion import Methods
-from ._saltutil_overlay import Overlay, watched, with_globals
+from ._saltutil_overlay import Methods, Overlay, watched, with_globals
 from ._saltutil_protocol import Outcome
 
 log = logging.getLogger(__name__)

@@ -13,6 +13,7 @@ The code is in three layers. Each builds on the one before, and the first is com
     _saltutil_protocol.py   what the two halves say to each other
     _saltutil_hook.py       the daemon's half: hear the request, refresh, answer
     _saltutil_queue.py      the order of the daemon's refreshes
+    _saltutil_refresh.py    one of them, and the judgement whether its data are live
 
 This file hides the stock module, and Salt has no fallback if it fails to load. It therefore
 needs none of its helpers to load, and every stock function works without them: an operator can
@@ -116,7 +117,8 @@ def refresh_pillar(
 
     wait
         Return only once the change is live, in the minion and in the rest of the calling job.
-        Otherwise fail and say why. Defaults to the ``saltutil.wait`` option, or False.
+        Otherwise fail and say why. Defaults to the ``saltutil.wait`` option, or False. If you
+        pass False, the minion takes whatever it gets, even with ``saltutil.keep_last_good``.
 
     timeout
         Seconds that a waiting call may take in all, or 0 for no limit. Defaults to the
@@ -162,7 +164,8 @@ def refresh_grains(
 
     wait
         Return only once the change is live, in the minion and in the rest of the calling job.
-        Otherwise fail and say why. Defaults to the ``saltutil.wait`` option, or False.
+        Otherwise fail and say why. Defaults to the ``saltutil.wait`` option, or False. If you
+        pass False, the minion takes whatever it gets, even with ``saltutil.keep_last_good``.
 
     timeout
         Seconds that a waiting call may take in all, or 0 for no limit. Defaults to the
@@ -213,7 +216,8 @@ def sync_all(
     """
     Copy the custom modules of every type from the file server to the minion, and then refresh its
     modules, grains and pillar. Returns, for each type, the modules that were copied. A waiting
-    call tries the new code first, and installs nothing if that is broken.
+    call tries the new code first, and installs nothing if that is broken. It does install a new
+    module that only lacks a library, and all of a minion's very first sync.
 
     saltenv
         The environment to sync from, or several with commas between them. By default, those that
@@ -232,7 +236,8 @@ def sync_all(
 
     wait
         Return only once the change is live, in the minion and in the rest of the calling job.
-        Otherwise fail and say why. Defaults to the ``saltutil.wait`` option, or False.
+        Otherwise fail and say why. Defaults to the ``saltutil.wait`` option, or False. If you
+        pass False, the minion takes whatever it gets, even with ``saltutil.keep_last_good``.
 
     timeout
         Seconds that a waiting call may take in all, or 0 for no limit. Defaults to the
@@ -411,7 +416,9 @@ class Settings(NamedTuple):
     names_grains: bool  # The caller reads the grains among the changes.
     notify: bool
     expect: List[str]
-    keep: Optional[bool]  # The saltutil.keep_last_good option.
+    # The saltutil.keep_last_good option. Bad data and code are refused by every call if it is True,
+    # only by waiting calls if it is None, and by no call if it is False.
+    keep: Optional[bool]
     forces: bool  # It was given wait=False, which takes a push as it is, whatever that option says.
     stock_sync: bool
     saltenv: object  # Stock's argument, as it was typed.
@@ -622,16 +629,21 @@ def _call(opts: Opts, name: str, asked: _Asked, stock_kwargs: Namespace) -> obje
     # By now, wait says whether to block, in place of this argument of refresh_modules.
     arguments = {key: value for key, value in stock_kwargs.items() if key != "async"}
     # A sync that does not wait is ours too, because it must not delete saltutil-wait.
-    syncs = name.startswith("sync_") and not _is_salt_ssh(opts)
-    if not (syncs or settings.wait or settings.notify or (settings.keep and settings.forces)):
+    fetches = name.startswith("sync_") and not _is_salt_ssh(opts)
+    if not (fetches or settings.wait or settings.notify or (settings.keep and settings.forces)):
         return _call_stock(name, arguments, {"__opts__": opts})
     try:
-        return _call_ours(opts, name, settings, arguments)
+        # The trial, which tells whether a module in expect loads, is a part of the sync.
+        needs_sync = fetches or _helper("expect").synced_names(settings.expect)
+        layer = _checked_helper("sync.call" if needs_sync else "call", opts)
+        return _call_ours(layer, opts, name, settings, arguments)
     except CommandExecutionError as exc:
         if not _may_fall_back(name, settings, exc):
             raise
         if settings.wait:
             _log.error("saltutil.%s cannot wait, and does what stock Salt does: %s", name, exc)
+        elif settings.guards:
+            _log.error("saltutil.%s ignores saltutil.keep_last_good here: %s", name, exc)
         elif sys.version_info >= _OLDEST_PYTHON:  # An old Python is no news at every highstate.
             _log.warning("Falling back to stock saltutil.%s: %s", name, exc)
     # With its "async": stock's False blocks too, so a program that relies on it goes on working.
@@ -649,16 +661,14 @@ def _may_fall_back(name: str, settings: Settings, error: Exception) -> bool:
     return isinstance(error, _OurFault) and not must_wait and not must_judge
 
 
-def _call_ours(opts: Opts, name: str, settings: Settings, stock_kwargs: Namespace) -> object:
+def _call_ours(
+    layer: types.ModuleType, opts: Opts, name: str, settings: Settings, stock_kwargs: Namespace
+) -> object:
     def stock(**overrides: object) -> object:
         is_stocks_sync = settings.stock_sync and not settings.dry_run
         call_stock = _call_stock_sparing_us if is_stocks_sync else _call_stock
         return call_stock(name, stock_kwargs, {"__opts__": opts, **overrides})
 
-    syncs = name.startswith("sync_") and not _is_salt_ssh(opts)
-    # The trial, which tells whether a module in expect loads, is a part of the sync.
-    needs_sync = syncs or _helper("expect").synced_names(settings.expect)
-    layer = _checked_helper("sync.call" if needs_sync else "call", opts)
     proxy = globals()["__proxy__"].value() if "__proxy__" in globals() else None
     invocation = Invocation(name, settings, stock, opts, __salt__, __pillar__, __context__, proxy)
     try:
@@ -691,12 +701,12 @@ _PACKAGE_PREFIX = "_saltutil_wait_"
 # "python tests/stamp.py" writes these two. The names are here because the master's file list may be
 # too old to show them. By the digest, a highstate knows the helpers without asking for each one.
 _HELPERS = """
-    bus call child compat data errors expect grains hook imports job minion overlay preview protocol
-    queue refresh report resources wait sync/__init__ sync/apply sync/call sync/engine sync/files
+    bus call child compat data errors expect grains hook imports job overlay preview protocol queue
+    refresh report resources wait sync/__init__ sync/apply sync/call sync/engine sync/files
     sync/judge sync/master sync/own sync/push sync/record sync/restart sync/server sync/top
     sync/trial sync/wanted sync/workers sync/workspace
 """
-_HELPERS_DIGEST = "425a8b344fd0302c50819a459be27af67e3f9afd5f8bbeb88761b12f101b4d29"
+_HELPERS_DIGEST = "f82f33399d05b9e79a370c34beb9fc716054c4b560f96ca6aa2e820ab94a4939"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_sync/own.py.
 # The state engine's reloads, and a highstate's sync.
 _HOUSEKEEPING = ("salt.state.module_refresh", "salt.state.load_dynamic")
@@ -712,7 +722,8 @@ _NEW_DOC = """
 
     wait
         Return only once the change is live, in the minion and in the rest of the calling
-        job; otherwise fail and say why. Defaults to the ``saltutil.wait`` option, or False.
+        job; otherwise fail and say why. Defaults to the ``saltutil.wait`` option, or False. If
+        you pass False, the minion takes whatever it gets, even with ``saltutil.keep_last_good``.
 
     timeout
         Seconds that a waiting call may take in all, or 0 for no limit. Defaults to the
@@ -835,7 +846,8 @@ def _daemon_loop() -> Any:
 def _minions_own_opts(opts: Opts) -> Opts:
     """Return the options of the loader that began this job, with the minion's grains and pillar.
 
-    Those of a state run have the run's pillar, which ``pillarenv`` and ``pillar=`` change.
+    Those of a state run have the run's pillar, which ``pillarenv`` and ``pillar=`` change. Unlike
+    ``_callers`` this looks past a fork, because a parallel state is forked from its run.
     """
     frame = inspect.currentframe()
     while frame is not None:

@@ -35,7 +35,7 @@ from .files import (
     source_of,
 )
 from .own import is_helper, is_own
-from .server import Copy, FileServer, can_store, download_error, sees_file_server
+from .server import Copy, FileServer, can_store, download_error
 from .trial import NOT_FOR_MINIONS
 from .workspace import Overtaken, Workspace, make_private_folder, remove_empty_folders
 
@@ -74,7 +74,7 @@ class Sync:
         self.removed: list[str] = []
         self._opts = opts
         self._wanted = wanted
-        self._cleans = opts["clean_dynamic_modules"] is True and sees_file_server(opts)
+        self._cleans = opts["clean_dynamic_modules"] is True
         self._check_syntax = check_syntax
         self._stopped = False
         self._backups: dict[str, str] = {}
@@ -147,7 +147,7 @@ class Sync:
         """Copy the files that ``install`` would change or delete, so that ``undo`` can follow."""
         for path in set(map(self.workspace.spelling, [*self.writes, *self.removals])):
             if os.path.isfile(self._live(path)) and source_of(path) == path:
-                self._backups[path] = self.workspace.stage(self._live(path))
+                self._backups[path] = self.workspace.back_up(path)
 
     def undo(self) -> bool:
         """Put the files back as they were at ``back_up``, and tell whether that has worked."""

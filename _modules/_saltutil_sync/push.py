@@ -37,7 +37,7 @@ from .record import (
     recorded_baseline,
     write_record,
 )
-from .server import FileServer
+from .server import FileServer, sees_file_server
 from .top import BROKEN_PILLAR, Top, is_rereading, read_top, recheck_top_file
 from .wanted import functions_to_come, wanted_paths
 from .workspace import Workspace
@@ -65,7 +65,7 @@ class Push(contextlib.ExitStack):
         self._is_recorded = settings.served is not None and not settings.stock_sync
         self.is_guarded = settings.guards and self._is_ours
         self._server = FileServer(call.opts, trusts_hashes=not settings.wait)
-        self._server.trusts_helpers_digest = call.job.choice is not None
+        self._server.trusts_helpers_digest = call.job.is_highstates_sync
         deadline = call.deadline if settings.wait else None
         self._workspace = Workspace(call.opts["extension_modules"], deadline)
         self._held: list[str] = []  # The synced files, as they were before the plan.
@@ -73,6 +73,8 @@ class Push(contextlib.ExitStack):
     def make_plan(self, is_repeat: bool = False) -> None:
         call = self._call
         settings = call.settings
+        if call.invocation.syncs and not sees_file_server(self._opts):
+            self._opts["clean_dynamic_modules"] = False
         if self._is_ours:
             note_guard(self._opts, bool(settings.keep))
             self.callback(self._workspace.close)
@@ -167,7 +169,10 @@ class Push(contextlib.ExitStack):
             write_record(self._opts, self.sync, working)
 
     def _ask_the_server(self) -> None:
-        """Make the plan. This may run in a thread that is left behind, so it changes no file."""
+        """Make the plan. This may run in a thread that is left behind, so it changes no live file.
+
+        Only with ``saltutil.stock_sync`` does it, and that goes on copying after a timeout.
+        """
         call = self._call
         settings = call.settings
         wanted: list[str] = []

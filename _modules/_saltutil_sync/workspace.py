@@ -129,6 +129,13 @@ class Workspace:
         _copy_privately(source, staged)
         return staged
 
+    def back_up(self, path: str) -> str:
+        """Stage a live file. It keeps its owner and mode, in case it is deleted and put back."""
+        live = os.path.join(self.folder, path)
+        staged = self.stage(live)
+        _inherit_metadata(staged, os.stat(live))
+        return staged
+
     def build_tree(
         self, writes: Mapping[str, str], removals: Collection[str], name: str = "candidate"
     ) -> str:

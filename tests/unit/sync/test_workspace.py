@@ -149,8 +149,9 @@ def mounted(folder, monkeypatch):
 
 def test_beyond_a_mount_point_files_are_written_removed_and_put_back(folder, plan, mounted):
     workspace, writes = plan(added="added")
-    backup = workspace.stage(folder / "modules/tool.py")
+    backup = workspace.back_up("modules/tool.py")
     assert workspace.install(["modules"], writes, ["modules/tool.py"]) == {}
     assert contents(folder) == {"added": "added"}
     assert workspace.install(["modules"], {"modules/tool.py": backup}, [*writes]) == {}
     assert os.listdir(folder / "modules") == ["tool.py"]
+    assert (folder / "modules/tool.py").stat().st_mode & 0o777 == 0o644
