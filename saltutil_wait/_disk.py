@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import pathlib
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from ._files import MAIN_FILES
 
@@ -26,17 +27,16 @@ def write(contents: Mapping[pathlib.Path, bytes]) -> None:
         for path in (*new_helpers, *changed, *new_main_files):
             os.replace(staged[path], path)
             _remove_bytecode(path)
-    for path in contents:
-        print(f"{'Added' if path in new else 'Updated'} {path}", flush=True)
+    _report("Wrote", contents)
 
 
-def remove(paths: Iterable[pathlib.Path]) -> None:
+def remove(paths: Sequence[pathlib.Path]) -> None:
     """Remove the files in their order. Of a link, only the link goes."""
     for path in paths:
         path.unlink(missing_ok=True)  # Two roots may lead to one folder.
         _remove_bytecode(path)
         _remove_emptied_folders(path)
-        print(f"Removed {path}", flush=True)
+    _report("Removed", paths)
 
 
 def remove_foreign_bytecode(folder: pathlib.Path) -> None:
@@ -60,6 +60,16 @@ def inaccessible(paths: Iterable[pathlib.Path], mode: int) -> list[pathlib.Path]
         if not os.access(nearest, mode):
             denied.append(nearest)
     return list(dict.fromkeys(denied))
+
+
+def _report(verb: str, paths: Iterable[pathlib.Path]) -> None:
+    for folder, count in collections.Counter(map(_folder_of_its_kind, paths)).items():
+        print(f"{verb} {count} {'file' if count == 1 else 'files'} in {folder}", flush=True)
+
+
+def _folder_of_its_kind(path: pathlib.Path) -> pathlib.Path:
+    """Return the folder such as ``_modules`` that *path* is in, perhaps within a package."""
+    return next(parent for parent in path.parents if parent.name.removeprefix("_") in MAIN_FILES)
 
 
 def _stage(path: pathlib.Path, content: bytes, cleanup: contextlib.ExitStack) -> str:
@@ -104,11 +114,8 @@ def _remove_bytecode(path: pathlib.Path) -> None:
 
 def _remove_emptied_folders(path: pathlib.Path) -> None:
     """Remove the folders that a removed file has left empty, below that of its kind."""
-    folders = [path.parent / "__pycache__"]
-    for parent in path.parents:
-        if parent.name.removeprefix("_") in MAIN_FILES:
-            break
-        folders.append(parent)
-    for folder in folders:
+    top = _folder_of_its_kind(path)
+    packages = [parent for parent in path.parents if top in parent.parents]
+    for folder in (path.parent / "__pycache__", *packages):
         with contextlib.suppress(OSError):  # It is not there, or it still holds something.
             folder.rmdir()

@@ -160,6 +160,16 @@ def test_the_manuals_first_example_through_salt_call(master, minion, tmp_path):
 
 
 @pytest.mark.one_line(3006)
+def test_the_readmes_three_calls(resync, master, minion):
+    master.pillar(release="two")
+    (minion.conf / "grains").write_text("role: web")
+    master.write("_modules/both.py", "def v(): return [__pillar__['release'], __grains__['role']]")
+    master.deploy("run.sls", example("three-calls") + "use: {module.run: [both.v: []]}")
+    assert returned(by_id(minion.call("state.apply", "run"))["use"]) == ["two", "web"]
+    assert minion.call("both.v") == ["two", "web"]
+
+
+@pytest.mark.one_line(3006)
 def test_the_manuals_way_around_rendered_jinja(master, minion, tmp_path):
     master.pillar(release="one")
     paths = {"/srv/pillar/app.sls": master.path("app.sls", tree="pillar")}

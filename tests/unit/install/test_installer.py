@@ -109,7 +109,10 @@ def test_it_touches_only_our_files_and_can_be_repeated(site):
     fill(site.base, served)
     site.holds(site.extmods, by_hand)
     site.holds(site.cache, {"file_lists/roots/base.p": ""})
-    assert f"Added {site.base}/_modules/saltutil.py\n" in site.run()
+    said = site.run()
+    assert f"Wrote {len(shipped('modules'))} files in {site.base}/_modules\n" in said
+    assert f"Wrote 1 file in {site.extmods}/fileserver\n" in said
+    assert ".py" not in said
     assert tree(site.base) == {**CURRENT, **served}
     assert tree(site.extmods) == {**PLACED, **by_hand}
     assert not (site.cache / "file_lists/roots/base.p").exists()
@@ -122,7 +125,9 @@ def test_it_touches_only_our_files_and_can_be_repeated(site):
     }
     site.holds(site.extmods, {**as_synced(CURRENT), **bytecode})
     site.holds(site.cache / "files/base", {**CURRENT, **served})
-    assert f"Removed {site.extmods}/modules/saltutil.py\n" in site.run("uninstall")
+    said = site.run("uninstall")
+    assert f"Removed {len(shipped('runners'))} files in {site.extmods}/runners\n" in said
+    assert ".py" not in said
     assert tree(site.base) == tree(site.cache / "files/base") == served
     assert tree(site.extmods) == by_hand
     assert [path for path in site.extmods.glob("*/*") if path.is_dir()] == []
