@@ -104,7 +104,7 @@ class Call(contextlib.ExitStack):
             if failure and failure.is_unsupported and not settings.is_explicit:
                 raise  # saltutil.py makes the call again, as stock would.
             self._notify(failure.public if failure else f"an unexpected {type(exc).__name__}")
-            if failure is None or not (settings.wait or settings.notify or settings.guards):
+            if failure is None or not (settings.wait or settings.notify or settings.is_guarded):
                 raise
             return self.fail(failure)
         self._notify(None)

@@ -2,7 +2,7 @@
 
 Text that may hold a value is left out, and never searched: code can encode a value in any way.
 The one exception is an SLS's render error, which the master's ``pillar_safe_render_error`` has let
-through. That is for the caller alone.
+through. That goes to the caller, over the minion's own bus, and into no log or event on the master.
 """
 
 from __future__ import annotations

@@ -98,7 +98,7 @@ class Reading(NamedTuple):
     # All that is to blame reads the pillar, so a new one may cure it.
     may_need_new_pillar: bool = False
     blamed: Sequence[Breakage] = ()
-    harmless: Sequence[Breakage] = ()
+    losing_no_grain: Sequence[Breakage] = ()  # Broken too, but no live grain comes from them.
     time: float = 0  # When the read began.
     sources: GrainSources | None = None  # None if the grains have come from Salt's cache.
 
@@ -192,12 +192,12 @@ def _judge(opts: Opts, watch: _Watch, files: _ConfigFiles) -> Reading:
     known = _known_sources(opts, watch) if lost else {}
     explained = lost if files.edited and not known else watch.named_by_working_code(lost)
     blamed = [each for each in watch.broken if is_to_blame(each, lost, known, explained)]
-    harmless = [each for each in watch.broken if each not in blamed]
+    losing_no_grain = [each for each in watch.broken if each not in blamed]
     reads_pillar = bool(watch.readers)
     reading = Reading(
         watch.grains,
         reads_pillar=reads_pillar,
-        harmless=harmless,
+        losing_no_grain=losing_no_grain,
         time=watch.time,
         sources=watch.sources,
     )
@@ -268,7 +268,7 @@ def _remember(opts: Opts, watch: _Watch, reading: Reading) -> None:
         return
     if not watch.gave:  # They have come from that cache.
         return
-    for each in reading.harmless:
+    for each in reading.losing_no_grain:
         if each.in_a_grain:  # Salt's own line does not say that it was no reason to fail.
             log.warning("Going on, because no grain is lost by it: %s", _sentence(each))
     _cacheable.discard(_code_of(opts))

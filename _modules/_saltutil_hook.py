@@ -17,9 +17,10 @@ and it reports success even if the pillar never arrived. So the hook wraps four 
 Refreshes that Salt starts go through the same queue. Otherwise a slow one that began earlier could
 end later, and put its old pillar back after the job has reported success.
 
-Everything here runs on the daemon's event loop, so nothing may block. Releases hand over to each
-other through ``Minion.handle_event.saltutil_wait``. Therefore ``Hook.build``, ``Hook.busy`` and
-``Hook.remove`` must keep their meaning in every release.
+Everything here runs on the daemon's event loop. So nothing may block but what blocks in stock Salt
+too: reading the grains, and loading modules. Releases hand over to each other through
+``Minion.handle_event.saltutil_wait``. Therefore ``Hook.build``, ``Hook.busy`` and ``Hook.remove``
+must keep their meaning in every release.
 """
 
 from __future__ import annotations
@@ -292,7 +293,7 @@ class Hook:
         master = str(minion.opts["master"])
         done = Done(slot=connection_index, name=master, outcome="", cause=None, changed={})
         try:
-            outcome = _refusal(data) or await self._refresh(minion, call, done)
+            outcome = _if_not_understood(data) or await self._refresh(minion, call, done)
         except Exception as exc:
             log.exception("The saltutil-wait hook could not serve a request")
             outcome = Outcome(protocol.FAILED, f"the hook raised {type(exc).__name__}")
@@ -383,7 +384,7 @@ class Hook:
             log.exception("Could not send %s", tag)
 
 
-def _refusal(request: EventData) -> Outcome | None:
+def _if_not_understood(request: EventData) -> Outcome | None:
     steps = request.get("steps")
     if request.get("protocol") != protocol.VERSION:
         return Outcome(protocol.FAILED, f"the hook speaks only protocol {protocol.VERSION}")

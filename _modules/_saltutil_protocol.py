@@ -13,6 +13,7 @@
 
 The hook can be older or newer than the job, so tags and keys never change, and a key that is
 optional here may be missing. Messages hold names, causes and keyed digests, never pillar values.
+Only ``detail`` can quote one, and only if the master has ``pillar_safe_render_error: False``.
 Salt matches tags by prefix: the tags that start with one of Salt's own do so on purpose, and no
 other tag may.
 """

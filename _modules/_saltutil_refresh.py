@@ -63,7 +63,8 @@ _SCHEDULE_SETTINGS = {
 class ConnectionState(TypedDict, total=False):
     """What is known of a master connection. It is plain data, because it outlives upgrades."""
 
-    stored: bool  # The hook has let a pillar in, so an older refresh must not store its own.
+    # A pillar has reached the hook, and was stored or refused. One from before the hook is older.
+    stored: bool
     suspect: bool
     last_refresh: dict[str, str | None]
     kept: dict[str, dict[str, str]]

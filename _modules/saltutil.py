@@ -2,9 +2,12 @@
 
 The code is in three layers. Each builds on the one before, and the first is complete by itself:
 
-* the refresh: this file, and the ``_saltutil_*.py`` files beside it, which are called *helpers*;
-* the sync, in ``_saltutil_sync/``;
-* the rollout, in ``_runners/``.
+* the refresh: this file, the ``_saltutil_*.py`` files beside it, and ``_states/``;
+* the sync, in ``_saltutil_sync/`` and, on the master, ``_fileserver/``. It loads new code in a
+  child process before it installs any, which is called the *trial*;
+* the *rollout*, in ``_runners/``, by which the master runs a waiting sync on many minions.
+
+The files and folders whose names start with ``_saltutil_`` are called *helpers*.
 
 **To see how a call waits, read these next.** ``_dispatch`` in this file leads to the first::
 
@@ -216,8 +219,9 @@ def sync_all(
     """
     Copy the custom modules of every type from the file server to the minion, and then refresh its
     modules, grains and pillar. Returns, for each type, the modules that were copied. A waiting
-    call tries the new code first, and installs nothing if that is broken. It does install a new
-    module that only lacks a library, and all of a minion's very first sync.
+    call tries the new code first, and installs nothing if that is broken, unless the minion has
+    ``saltutil.keep_last_good: False`` or ``saltutil.stock_sync``. It does install a new module
+    whose ``import`` fails, as for lack of a library, and all of a minion's very first sync.
 
     saltenv
         The environment to sync from, or several with commas between them. By default, those that
@@ -430,7 +434,7 @@ class Settings(NamedTuple):
     is_explicit: bool
 
     @property
-    def guards(self) -> bool:
+    def is_guarded(self) -> bool:
         """Tell whether even a sync that does not wait has to judge the push."""
         return bool(self.keep) and not self.forces
 
@@ -642,7 +646,7 @@ def _call(opts: Opts, name: str, asked: _Asked, stock_kwargs: Namespace) -> obje
             raise
         if settings.wait:
             _log.error("saltutil.%s cannot wait, and does what stock Salt does: %s", name, exc)
-        elif settings.guards:
+        elif settings.is_guarded:
             _log.error("saltutil.%s ignores saltutil.keep_last_good here: %s", name, exc)
         elif sys.version_info >= _OLDEST_PYTHON:  # An old Python is no news at every highstate.
             _log.warning("Falling back to stock saltutil.%s: %s", name, exc)
@@ -657,7 +661,7 @@ def _may_fall_back(name: str, settings: Settings, error: Exception) -> bool:
     if getattr(error, "is_unsupported", False):
         return True
     must_wait = settings.waits_by_option and not settings.is_side_effect
-    must_judge = settings.guards and name.startswith("sync_")
+    must_judge = settings.is_guarded and name.startswith("sync_")
     return isinstance(error, _OurFault) and not must_wait and not must_judge
 
 
@@ -698,15 +702,16 @@ def _is_salt_ssh(opts: Opts) -> bool:
 
 _OLDEST_PYTHON = (3, 10)
 _PACKAGE_PREFIX = "_saltutil_wait_"
-# "python tests/stamp.py" writes these two. The names are here because the master's file list may be
-# too old to show them. By the digest, a highstate knows the helpers without asking for each one.
+# In the repository, "python tests/stamp.py" writes these two. The names are here because the
+# master's file list may be too old to show them. By the digest, a highstate knows the helpers
+# without asking for each one.
 _HELPERS = """
     bus call child compat data errors expect grains hook imports job overlay preview protocol queue
     refresh report resources wait sync/__init__ sync/apply sync/call sync/engine sync/files
     sync/judge sync/master sync/own sync/push sync/record sync/restart sync/server sync/top
     sync/trial sync/wanted sync/workers sync/workspace
 """
-_HELPERS_DIGEST = "f82f33399d05b9e79a370c34beb9fc716054c4b560f96ca6aa2e820ab94a4939"
+_HELPERS_DIGEST = "43b7959d1319a3f3bbdb97d27978ac68613bda4b5b87dc2d17fe96f8e9e96df4"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_sync/own.py.
 # The state engine's reloads, and a highstate's sync.
 _HOUSEKEEPING = ("salt.state.module_refresh", "salt.state.load_dynamic")

@@ -58,7 +58,8 @@ class LocalMaster:
     def named_base_roots(self) -> list[pathlib.Path]:
         """Leave out those that only a glob has found, such as the checkouts of formulas."""
         # Salt expands the globs as it reads its configuration, so read that as it was written.
-        written = salt.config.load_config(self._config, "SALT_MASTER_CONFIG")
+        default = salt.config.DEFAULT_MASTER_OPTS["conf_file"]
+        written = salt.config.load_config(self._config, "SALT_MASTER_CONFIG", default)
         for include in (self._opts["default_include"], written.get("include", [])):
             written.update(salt.config.include_config(include, self._config, verbose=False))
         named = _of_base(written.get("file_roots") or self._file_roots())

@@ -1,8 +1,10 @@
 """The sync: plan a push, judge it before it is live, and then install it or refuse all of it.
 
 This layer builds on the refresh layer, the flat ``_saltutil_*.py`` files, which never import it.
-To see how a push is refused, read the first five files. The install renames one file at a time, so
-a job that is killed in that instant leaves a part of a push, until the next sync.
+To see how a push is refused, read the first five files. ``engine.py`` and ``workspace.py`` show why
+the minion is then as it was: new files wait in a private folder until the verdict. The install
+renames one at a time, so a job that is killed in that instant leaves a part of a push, until the
+next sync.
 
 ==================  ===========================================================================
 ``call.py``         A sync on a minion, from top to bottom

@@ -100,7 +100,7 @@ class SyncCall(Call):
         yield from super().needs()
         if self.invocation.syncs:
             yield compat.SYNC
-        if self.settings.wait or self.settings.guards:
+        if self.settings.wait or self.settings.is_guarded:
             yield compat.TRIAL
 
     def fail(self, failure: Failure) -> object:
@@ -130,6 +130,7 @@ class SyncCall(Call):
 
     def _take(self, push: Push, is_repeat: bool) -> list[str]:
         """Take a planned push through steps 2 to 4. Return the conditions that are unmet."""
+        self.report.has_installed |= push.has_copied
         request = self.waiting_request(push.plan, is_repeat)
         judge = push.judge()
         verdict = self._verdict(push, judge, request, is_repeat)

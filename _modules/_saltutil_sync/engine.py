@@ -77,11 +77,14 @@ class Sync:
         self._cleans = opts["clean_dynamic_modules"] is True
         self._check_syntax = check_syntax
         self._stopped = False
+        self._begun_removals: list[str] | None = None
         self._backups: dict[str, str] = {}
 
     @property
     def removals(self) -> list[str]:
-        """Return the files that ``install`` would delete."""
+        """Return the files that ``install`` would delete, or has set out to."""
+        if self._begun_removals is not None:  # An error since then has not undone them.
+            return self._begun_removals
         if self.errors or not self.may_delete:
             return []
         return self.surplus
@@ -133,7 +136,7 @@ class Sync:
 
     def install(self) -> None:
         """Carry the plan out. What fails goes into ``errors``, and out of ``synced``."""
-        removals = self.removals
+        removals = self._begun_removals = self.removals
         failures = self.workspace.install(self.forms, self.writes, removals)
         for path, error in failures.items():
             self._fail(form_of(path), error)

@@ -126,7 +126,7 @@ class Judge:
         top: Top | None = None,
         must_compile: bool = True,
     ) -> Verdict:
-        """Answer *question*. This changes nothing, and raises only at the deadline.
+        """Answer *question*. This runs the code, changes no live file, and raises only at timeout.
 
         *names* are the modules in ``expect``. *top* is what the top file has chosen, if it has.
         Without *must_compile*, the pillar is compiled only if the verdict may depend on it.
@@ -331,7 +331,7 @@ def examine(
 
     trials = try_loading(future, proxy, modules, reading.reads_pillar)
     reads = ("pillar",) if reading.reads_pillar else ()
-    for each in reading.harmless:  # Such a module loads, but one of its functions raises.
+    for each in reading.losing_no_grain:  # Such a module loads, but one of its functions raises.
         name = f"grains.{each.module}"
         if each.in_a_grain and name in trials:
             trials[name] = Trial(each.message, raises=True, reads=reads, in_a_grain=True)

@@ -63,7 +63,7 @@ class Push(contextlib.ExitStack):
         self._is_stocks = settings.stock_sync and not settings.dry_run
         self._is_ours = call.invocation.syncs and not self._is_stocks
         self._is_recorded = settings.served is not None and not settings.stock_sync
-        self.is_guarded = settings.guards and self._is_ours
+        self.is_guarded = settings.is_guarded and self._is_ours
         self._server = FileServer(call.opts, trusts_hashes=not settings.wait)
         self._server.trusts_helpers_digest = call.job.is_highstates_sync
         deadline = call.deadline if settings.wait else None
@@ -193,7 +193,7 @@ class Push(contextlib.ExitStack):
     def _run_stock(self, wanted: Collection[str]) -> None:
         settings = self._call.settings
         # A waiting call finds syntax errors, among all others, when it loads the modules.
-        check_syntax = settings.notify and not settings.wait
+        check_syntax = settings.notify and not settings.wait and not settings.forces
         self.sync = Sync(self._opts, self._server, self._workspace, wanted, check_syntax)
         extmods = Overlay(salt.utils.extmods, sync=self._sync_form)
         replaced: dict[str, object] = {

@@ -7,6 +7,7 @@ dunders, put different folders on the path, and run ``__virtual__``.
 from __future__ import annotations
 
 import filecmp
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -21,6 +22,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import salt.loader
+import salt.pillar
 from salt.exceptions import LoaderError
 from salt.loader.lazy import LOADED_BASE_NAME, FilterDictWrapper, LazyLoader
 
@@ -159,7 +161,13 @@ def try_loading(
     if not modules:
         return {}
     bench = _Bench(opts, proxy, pillar_was_read)
-    return {module.key: bench.load(module) for module in modules}
+    # pillar.items has a new pillar compiled, and never looks at the one that is watched.
+    get_pillar = salt.pillar.get_pillar
+    salt.pillar.get_pillar = functools.partial(bench.as_a_read_of_pillar, get_pillar)
+    try:
+        return {module.key: bench.load(module) for module in modules}
+    finally:
+        salt.pillar.get_pillar = get_pillar
 
 
 class _Bench:
@@ -190,6 +198,10 @@ class _Bench:
         if module.folder == "utils":
             return self._load_from_utils(loader, module.name)
         return self._load(loader, module.name)
+
+    def as_a_read_of_pillar(self, function: Any, /, *args: object, **kwargs: object) -> object:
+        self._data["pillar"].reads.append(function.__name__)
+        return function(*args, **kwargs)
 
     def _loader(self, folder: str) -> Any:
         """Have Salt build a loader. Its function's own parameters say what that is given."""

@@ -1,4 +1,4 @@
-"""Change the live files: never half of one, and never by a plan that is out of date.
+"""Change the live files: each by a rename where that works, and never by an outdated plan.
 
 1. A sync plans in a workspace of its own, and holds nobody up however long that takes.
 2. It takes the folder's lock only to begin and to install. One that may not wait goes ahead

@@ -25,8 +25,39 @@ def test_a_syntax_error_fails_and_keeps_the_working_copy(resync, master, minion)
     cause = "_modules/tool.py has a syntax error on line 1"
     assert cause in minion.fail("saltutil.sync_modules", wait=True)
     assert minion.call("tool.says") == "works"
+    assert minion.call("saltutil.sync_modules", notify_master=True) == []
+    assert minion.call("saltutil.sync_modules", notify_master=True, wait=False) == ["modules.tool"]
+    master.write("_modules/tool.py", "def says(:  # still")
     assert minion.call("saltutil.sync_modules") == ["modules.tool"]
     assert minion.call("saltutil.sync_modules", wait=True) == []
+
+
+JAMMED_SYNC = """
+    import pathlib
+    from unittest import mock
+
+    def sync():
+        def unlink(path, real=pathlib.Path.unlink, **kwargs):
+            if path.name == "stuck.py":
+                raise PermissionError(1, "Operation not permitted")
+            real(path, **kwargs)
+
+        with mock.patch("pathlib.Path.unlink", unlink):
+            return __salt__["saltutil.sync_modules"](wait=True)
+"""
+
+
+@pytest.mark.one_line(3007)
+def test_if_one_retired_module_cannot_be_deleted_the_others_come_back(resync, master, minion):
+    retired = [master.write(f"_modules/{name}.py", "") for name in ("early", "stuck", "worn")]
+    master.deploy("_modules/jammed.py", JAMMED_SYNC)
+    minion.call("saltutil.sync_modules", wait=True)
+    for path in retired:
+        path.unlink()
+    master.clear_list_cache()
+    error = minion.fail("jammed.sync")
+    assert all((minion.extmods / "modules" / path.name).exists() for path in retired)
+    assert "Operation not permitted. So nothing was installed" in error
 
 
 @pytest.mark.main
@@ -42,6 +73,9 @@ def test_a_pushed_module_that_raises_fails_and_one_that_declines_does_not(resync
         error = minion.fail("saltutil.sync_all", wait=True, notify_master=True)
         until(lambda: b"refresh/failed" in heard)
     assert "_states/bad.py raises OSError on line 2" in error and b"s3cret" not in heard
+    master.write("_states/bad.py", "def __virtual__(): int(__salt__['pillar.items']()['token'])")
+    error = minion.fail("saltutil.sync_all", wait=True)
+    assert "_states/bad.py raises ValueError" in error and "s3cret" not in error
 
     master.write("_states/bad.py", "def __virtual__(): return False, 'not here'")
     master.deploy("_modules/needy.py", "import x")

@@ -172,6 +172,14 @@ def test_what_stocks_sync_has_copied_is_refreshed_while_expect_is_unmet(world):
     assert world.steps[:5] == ["plan base", "judge", "install", "refresh", "pause"]
 
 
+def test_a_failure_says_that_stocks_sync_has_installed_the_files(world):
+    world.has_copied = True
+    world.changed = []
+    world.untried = ["modules.app"]
+    with pytest.raises(CommandExecutionError, match=r"^it is bad. The new files are installed$"):
+        world.run(BAD)
+
+
 def test_a_move_is_planned_again_with_the_same_compile(world):
     moved = GOOD._replace(environments=["dev"])
     world.run(moved, moved)
