@@ -711,7 +711,7 @@ _HELPERS = """
     sync/judge sync/master sync/own sync/push sync/record sync/restart sync/server sync/top
     sync/trial sync/wanted sync/workers sync/workspace
 """
-_HELPERS_DIGEST = "43b7959d1319a3f3bbdb97d27978ac68613bda4b5b87dc2d17fe96f8e9e96df4"
+_HELPERS_DIGEST = "1db85839db106475ed53bf101463badaeb886b54de10b7278ee1279c26af7186"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_sync/own.py.
 # The state engine's reloads, and a highstate's sync.
 _HOUSEKEEPING = ("salt.state.module_refresh", "salt.state.load_dynamic")

@@ -5,12 +5,11 @@ before the rollout comes, and then the push would look like an old broken file, 
 nothing. So each good rollout leaves a *record*, a zip file with a copy of its modules, and the next
 is judged by that.
 
-There are also two *notes*, small JSON files of names:
+There is also the *note*, a small JSON file of names. It says whether the minion has had a whole
+sync, whether it is guarded, what it refuses, and which modules need no new trial for as long as no
+file changes.
 
-``sync``    Whether the minion has had a whole sync, whether it is guarded, and what it refuses.
-``loaded``  The modules that need no new trial for as long as no file changes.
-
-None of these holds a pillar value. Anybody may delete or damage one, so each reader can do without.
+Neither holds a pillar value. Anybody may delete or damage one, so each reader can do without.
 """
 
 from __future__ import annotations
@@ -65,7 +64,7 @@ def held_baseline(
         held = []
     # Some minions fetch their grains as they start, so those show no whole sync either.
     held_forms = set(map(form_of, held))
-    if held_forms - {own_form, "grains"} or "whole" in _read_note(opts, "sync"):
+    if held_forms - {own_form, "grains"} or "whole" in _read_note(opts):
         return Baseline(sync.workspace.folder, arriving)
 
     pushed = [name for name in arriving if name.partition(".")[0] in held_forms]
@@ -148,18 +147,18 @@ def _record_path(opts: Opts) -> str:
     return _cache_path(opts, "rollout", ".zip")
 
 
-# The note on syncs. It is no part of the hook, because a highstate is guarded before that arrives.
+# The note. It is no part of the hook, because a highstate is guarded before that arrives.
 
 
 def note_refusal(opts: Opts, sync: Sync, cause: str) -> None:
-    note = _read_note(opts, "sync")
+    note = _read_note(opts)
     note["since"] = note.get("since") or [timestamp()]
-    _write_note(opts, "sync", {**note, "cause": [cause], "refused": sync.changed_modules})
+    _write_note(opts, {**note, "cause": [cause], "refused": sync.changed_modules})
 
 
 def refusal_status(opts: Opts) -> dict[str, object]:
     """Return what ``hook_status`` shows of a refused push."""
-    note = _read_note(opts, "sync")
+    note = _read_note(opts)
     if "refused" not in note:
         return {}
     texts = {key: "".join(note.get(key, ())) for key in ("cause", "since")}
@@ -167,66 +166,66 @@ def refusal_status(opts: Opts) -> dict[str, object]:
 
 
 def note_good_sync(opts: Opts, forms: Collection[str], is_whole: bool) -> None:
-    note = _read_note(opts, "sync")
+    note = _read_note(opts)
     # A sync of some module types says nothing about a push of others.
     if all(name.partition(".")[0] in forms for name in note.get("refused", ())):
         note = {key: note[key] for key in note if key not in ("refused", "cause", "since")}
     # Under pip, the sync of a tree without custom modules leaves no other file to show for it.
     if is_whole:
         note["whole"] = []
-    _write_note(opts, "sync", note)
+    _write_note(opts, note)
 
 
 def note_guard(opts: Opts, is_guarded: bool) -> None:
-    note = _read_note(opts, "sync")
+    note = _read_note(opts)
     note.pop("guarded", None)
     if is_guarded:
         note["guarded"] = []
-    _write_note(opts, "sync", note)
+    _write_note(opts, note)
 
 
 def was_guarded(opts: Opts) -> bool:
     """Tell whether ``saltutil.keep_last_good`` was on at the last sync."""
-    return "guarded" in _read_note(opts, "sync")
-
-
-# The note on modules that load.
+    return "guarded" in _read_note(opts)
 
 
 def proven_modules(opts: Opts) -> set[str]:
-    return set(_read_note(opts, "loaded").get(_code_key(opts, None), ()))
+    note = _read_note(opts)
+    is_current = note.get("proven_for") == [_code_key(opts, None)]
+    return set(note.get("proven", ())) if is_current else set()
 
 
 def note_proven_modules(opts: Opts, names: Collection[str], stamp: str | None) -> None:
-    _write_note(opts, "loaded", {_code_key(opts, stamp): sorted(names)})
+    proven = {"proven": sorted(names), "proven_for": [_code_key(opts, stamp)]}
+    _write_note(opts, {**_read_note(opts), **proven})
 
 
 def _code_key(opts: Opts, stamp: str | None) -> str:
     stamp = stamp or code_stamp(opts["extension_modules"])
-    return f"proven for {stamp} {salt.version.__version__} {sys.hexversion}"
+    return f"{stamp} {salt.version.__version__} {sys.hexversion}"
 
 
-def _read_note(opts: Opts, topic: str) -> Note:
+def _read_note(opts: Opts) -> Note:
     """Return what was noted, or nothing if the note is missing, damaged or of another shape."""
     try:
-        note = json.loads(pathlib.Path(_cache_path(opts, topic)).read_bytes())
+        note = json.loads(pathlib.Path(_cache_path(opts, "sync", ".json")).read_bytes())
         return {key: [*map(str, names)] for key, names in note.items()}
     except (OSError, ValueError, TypeError, AttributeError) as exc:
-        log.debug("Doing without the note on %s: %s", topic, exc)
+        log.debug("Doing without the note on earlier syncs: %s", exc)
         return {}
 
 
-def _write_note(opts: Opts, topic: str, note: Note) -> None:
-    if note == _read_note(opts, topic):
+def _write_note(opts: Opts, note: Note) -> None:
+    if note == _read_note(opts):
         return
     try:
-        with salt.utils.atomicfile.atomic_open(_cache_path(opts, topic), "w") as file:
+        with salt.utils.atomicfile.atomic_open(_cache_path(opts, "sync", ".json"), "w") as file:
             json.dump(note, file)
     except OSError as exc:
-        log.warning("Could not write the note on %s: %s", topic, exc)
+        log.warning("Could not write the note on this sync: %s", exc)
 
 
-def _cache_path(opts: Opts, topic: str, suffix: str = ".json") -> str:
+def _cache_path(opts: Opts, topic: str, suffix: str) -> str:
     # Proxy minions can share one cache folder.
     owner = hashlib.sha256(str(opts["id"]).encode()).hexdigest()[:10]
     return os.path.join(opts["cachedir"], f"saltutil-wait-{topic}-{owner}{suffix}")

@@ -75,7 +75,10 @@ def _in_use(opts: Opts, folder: str) -> Iterator[str]:
 
 def _configuration(opts: Opts) -> Opts:
     main = opts["conf_file"]
-    config: Opts = salt.config.load_config(main, "SALT_MINION_CONFIG", exit_on_config_errors=False)
+    default = salt.config.DEFAULT_MINION_OPTS["conf_file"]
+    config: Opts = salt.config.load_config(
+        main, "SALT_MINION_CONFIG", default, exit_on_config_errors=False
+    )
     for include in (opts["default_include"], config.get("include")):
         config.update(salt.config.include_config(include, main, verbose=False))
     return config
