@@ -711,7 +711,7 @@ _HELPERS = """
     sync/judge sync/master sync/own sync/push sync/record sync/restart sync/server sync/top
     sync/trial sync/wanted sync/workers sync/workspace
 """
-_HELPERS_DIGEST = "1db85839db106475ed53bf101463badaeb886b54de10b7278ee1279c26af7186"
+_HELPERS_DIGEST = "3b3609f4587f790ddf20f4bda5d9fc8e49fce16387731da0dd9c161db7104317"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_sync/own.py.
 # The state engine's reloads, and a highstate's sync.
 _HOUSEKEEPING = ("salt.state.module_refresh", "salt.state.load_dynamic")

@@ -208,6 +208,7 @@ class Workspace:
             # deletes it like any file that is not served.
             beside = os.path.join(os.path.dirname(target), os.path.basename(self.path))
             _copy_privately(staged, beside)
+            shutil.copymode(staged, beside)
             _replace(beside, target)
         parent = self.folder
         for actual, wanted in zip(self.spelling(path).split("/"), path.split("/"), strict=True):

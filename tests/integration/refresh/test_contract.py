@@ -10,7 +10,7 @@ import sys
 import pytest
 import salt
 
-from tests.lab import REPO, SALT_RELEASE, until
+from tests.lab import REPO, SALT_RELEASE, own_files, until
 from tests.lab.fleet import rollout, runner_files
 from tests.lab.states import by_id, only, returned, run
 
@@ -123,7 +123,7 @@ def test_apply_resources_and_git(lab, own, edit_salt):
     names = ("check_pause", "_iter_resource_ids", "get_checkout_target")
     environment = edit_salt(*map(renamed, names))
     master = lab.master(relay=False)
-    master.serve([*REPO.glob("_[ms]*/*.py"), *runner_files()])
+    master.serve([*own_files(), *runner_files()])
     master.write("_modules/probe.py", (REPO / "tests/lab/probe.py").read_text())
     minion = lab.minion(master)
     for daemon in (master, minion):
