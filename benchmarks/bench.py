@@ -134,7 +134,7 @@ def compare(sides, rounds, work, target, fun, ours_only=(), backlog=False, **kwa
 
 
 def speed(sides, rounds):
-    sync, target = "saltutil.sync_all", f"ratio <= {0.32 if SALT_LINE >= 3008 else 0.55}"
+    sync, target = "saltutil.sync_all", f"ratio <= {0.33 if SALT_LINE >= 3008 else 0.5}"
     compare(sides, rounds, "sync_all, 50 modules", target, sync)
     compare(sides, rounds, "  refresh=False", target, sync, refresh=False)
     compare(sides, rounds, "  saltenv=base refresh=False", "", sync, saltenv="base", refresh=False)
