@@ -105,7 +105,9 @@ def _state_of_gitfs(saltenv: str) -> List[object]:
     if "gitfs" not in __opts__["fileserver_backend"]:
         return []
     gitfs = _function("gitfs.envs").__globals__["_gitfs"]()
-    if saltenv not in gitfs.envs():
+    # With gitfs_fallback, any name is served. One that has no list yet has no old one.
+    by_fallback = any(remote.fallback for remote in gitfs.remotes)
+    if saltenv not in gitfs.envs() and not (by_fallback and _list_path("gitfs", saltenv).exists()):
         return []
     clones = [remote.gitdir for remote in gitfs.remotes]
     return [*_contents(f"{clone}/{name}" for clone in clones for name in ("refs", "reftable"))]
@@ -129,11 +131,9 @@ def _version(folder: str) -> object:
 
 def _renew(backend: str, saltenv: str, state: str) -> None:
     """Have a backend list its files anew, unless it has done so since they got into *state*."""
-    folder = pathlib.Path(__opts__["cachedir"], "file_lists", backend)
+    cached = _list_path(backend, saltenv)
+    folder, name = cached.parent, cached.stem
     folder.mkdir(parents=True, exist_ok=True)
-    name = salt.utils.files.safe_filename_leaf(saltenv)
-    if backend == "gitfs":
-        name = saltenv.replace(os.sep, "_|-")
     list_files = _function(f"{backend}.file_list")
     # The other workers wait at this lock, and then find the work done.
     with salt.utils.files.flopen(str(folder / f".{name}.saltutil-wait"), "a+") as note:
@@ -145,11 +145,18 @@ def _renew(backend: str, saltenv: str, state: str) -> None:
         if (folder / f".{name}.w").exists():
             list_files({"saltenv": saltenv})
         with contextlib.suppress(FileNotFoundError):
-            (folder / f"{name}.p").unlink()
+            cached.unlink()
         list_files({"saltenv": saltenv})
         note.truncate(0)
         note.write(state)
         note.flush()
+
+
+def _list_path(backend: str, saltenv: str) -> pathlib.Path:
+    name = salt.utils.files.safe_filename_leaf(saltenv)
+    if backend == "gitfs":
+        name = saltenv.replace(os.sep, "_|-")
+    return pathlib.Path(__opts__["cachedir"], "file_lists", backend, f"{name}.p")
 
 
 def _function(name: str) -> Any:

@@ -711,7 +711,7 @@ _HELPERS = """
     sync/judge sync/master sync/own sync/push sync/record sync/restart sync/server sync/top
     sync/trial sync/wanted sync/workers sync/workspace
 """
-_HELPERS_DIGEST = "3b3609f4587f790ddf20f4bda5d9fc8e49fce16387731da0dd9c161db7104317"
+_HELPERS_DIGEST = "c8baec785a2f0de3e93400e3c6d37196b29f9b8b4877d6c2a1a5295374cfb13f"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_sync/own.py.
 # The state engine's reloads, and a highstate's sync.
 _HOUSEKEEPING = ("salt.state.module_refresh", "salt.state.load_dynamic")
@@ -1155,21 +1155,32 @@ def _clear_cache() -> object:
 def _keeping_failures(stock_cmd: Callable[..., Any]) -> Callable[..., object]:
     """Give a failed call of ours its return code in a batch, so that ``salt.function`` fails.
 
-    Salt's client has dropped the codes before ``cmd`` sees them, so go by what was returned. None
-    of our functions succeeds with a text or with ``{}``. Those are Salt's forms for an error, and
-    for a minion that has not answered.
+    Salt's client has dropped the codes before ``cmd`` sees them, so go by what was returned.
     """
 
     @functools.wraps(stock_cmd)
     def cmd(tgt: object, fun: object, *args: object, **kwargs: object) -> object:
         returns = stock_cmd(tgt, fun, *args, **kwargs)
-        if kwargs.get("batch") and _is_ours(str(fun)):
-            for entry in returns.values():
-                if isinstance(entry["ret"], str) or entry["ret"] == {}:
-                    entry["retcode"] = salt.defaults.exitcodes.EX_GENERIC
+        if not (kwargs.get("batch") and _is_ours(str(fun))):
+            return returns
+        failed = [name for name, each in returns.items() if _is_failure(each["ret"])]
+        # If a good return and a failure arrive together, a failhard batch on 3008 ends after the
+        # good one. The only sign of that is a minion which is up, and has no return.
+        may_drop_failures = importlib.util.find_spec("salt.utils.batch_state") is not None
+        if kwargs.get("failhard") and may_drop_failures and returns and not failed:
+            answering = stock_cmd(tgt, "test.ping", tgt_type=kwargs.get("tgt_type", "glob"))
+            failed = [name for name in answering if name not in returns]
+        for name in failed:
+            entry = returns.setdefault(name, {"ret": "The batch has ended without its return"})
+            entry["retcode"] = salt.defaults.exitcodes.EX_GENERIC
         return returns
 
     return cmd
+
+
+def _is_failure(returned: object) -> bool:
+    """Know Salt's forms for an error and for silence. None of our functions succeeds with them."""
+    return isinstance(returned, str) or returned == {}
 
 
 def _can_wait(name: str) -> bool:

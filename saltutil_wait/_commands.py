@@ -11,6 +11,7 @@ import os
 import pathlib
 from collections.abc import Iterable, Sequence
 
+import salt.syspaths
 from salt.exceptions import SaltException
 
 from . import _disk as disk
@@ -133,20 +134,27 @@ def _folders_to_serve_from(
 
 def _own_root(master: LocalMaster) -> list[pathlib.Path]:
     """Choose the site's own root of base, or none if another backend has the site's files."""
-    named = master.named_base_roots()
+    named = [root for root in master.named_base_roots() if not _is_for_formulas(root)]
     present = [root for root in named if root.is_dir()]
     if with_top_file := [root for root in present if (root / master.top_file).is_file()]:
         return with_top_file[:1]
     # Salt has default roots even on a master that keeps everything in git.
-    candidates = present if present or master.other_backends else named[:1]
+    candidates = present if master.other_backends else named
     if len(candidates) > 1:
         raise Refusal(
             f"cannot tell which root of base is your own: {', '.join(map(str, candidates))}. Put "
             f"{master.top_file} into that one, even if it is empty"
         )
     if not candidates and not master.other_backends:
-        raise Refusal("the master's file_roots names no folder for base. A glob does not count")
+        raise Refusal(
+            "the master's file_roots names no folder for base. A glob or a formula does not count"
+        )
     return candidates
+
+
+def _is_for_formulas(root: pathlib.Path) -> bool:
+    """Know a formula's checkout, and the second of Salt's default roots, which spm fills."""
+    return (root / "FORMULA").exists() or root == pathlib.Path(salt.syspaths.SPM_FORMULA_PATH)
 
 
 def _changes(

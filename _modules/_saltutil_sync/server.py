@@ -56,6 +56,7 @@ _MAX_CHANNELS = 4
 _REQUESTS_PER_CHANNEL = 8
 # What the master's saltutil_lists module adds to a list that it has made fresh.
 _FRESH = "_/"
+_CAN_BE_FRESH = {"roots", "gitfs", "minionfs"}
 _WORKERS_TO_TRY = 10
 _STATUS_TIMEOUT = 5
 _NOT_FRESH = (
@@ -167,7 +168,7 @@ class FileServer:
         # Workers take requests in turn, and they share the lists, so any one that has it will do.
         for _ in range(_WORKERS_TO_TRY):
             listing = _expect_list(self.client.channel.send(dict(load)))
-            if _FRESH in listing:
+            if _FRESH in listing or not _CAN_BE_FRESH.issuperset(self._backends):
                 break
             if LISTS_MODULE not in (listing if saltenv == "base" else self.listing("base")):
                 break

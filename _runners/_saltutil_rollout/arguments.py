@@ -278,6 +278,11 @@ def _in_saltenv(call: Call, saltenv: str | None) -> Call:
             f"then: {call.function} can take only one saltenv, and the rollout has {saltenv}. Give "
             "it its own, as in [{state.apply: [{saltenv: base}]}], or null to follow the top file"
         )
+    if call.function == "state.high" and saltenv != "base":
+        raise SaltInvocationError(
+            "then: state.high reads each state's saltenv from its data, so it cannot take "
+            f"{saltenv}. Name that there, and give state.high 'saltenv: null'"
+        )
     return call._replace(kwargs={**call.kwargs, "saltenv": saltenv})
 
 

@@ -36,7 +36,8 @@ _OWN_MODULE = re.compile(
     r"|runners\.(saltutil_rollout|_saltutil_.+|_rollout_\w+)"
 )
 # A job's error is only text. If a sync has refused modules, each fault starts with its file.
-_REFUSED_MODULE = re.compile(r"(^|; )_\w+/\S+\.\w+ ")
+# The option does not protect the modules that the master runs, and a failed download is no push.
+_REFUSED_MODULE = re.compile(r"(^|[;:] )_(?!pillar/|runners/|tops/)\w+/\S+\.\w+ (?!in saltenv )")
 
 Result = dict[str, Any]
 Groups = Mapping[Status, Mapping[str, Outcome]]
@@ -134,7 +135,8 @@ class Report:
             yield f"Stopped: {self.stopped}"
         if self.master_refused or any(each.suspects_push for each in self.outcomes.values()):
             yield "The master still serves this push. If it is the cause, fix or revert it"
-        if any(_REFUSED_MODULE.search(each.cause) for each in self.outcomes.values()):
+        causes = [self.error or "", *(each.cause for each in self.outcomes.values())]
+        if any(map(_REFUSED_MODULE.search, causes)):
             yield "A highstate will install it on any minion that lacks saltutil.keep_last_good"
         yield from _troubles(groups)
         if self.error:

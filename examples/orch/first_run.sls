@@ -6,15 +6,21 @@
 {%- set patience = 1800 %}
 
 {#- A minion announces every start, and from Salt 3008 every reconnection, as after a restart of
-    the master. One that has compiled a highstate has this file, and is left alone. It sends the
-    event a moment before it listens for jobs, so ask it up to three times. #}
-{%- set question = "{{ salt['file.file_exists'](opts.cachedir ~ '/highstate.cache.p') }}" %}
+    the master. One that has run states has this file, and is left alone. It sends the event a
+    moment before it listens for jobs, so ask it up to three times. #}
+{%- set question %}{% raw %}
+  {%- if salt["file.file_exists"](opts.cachedir ~ "/highstate.cache.p") -%} old
+  {%- elif "saltutil.hook_status" in salt -%} new
+  {%- else -%} stock
+  {%- endif -%}
+{% endraw %}{% endset %}
 {%- set answers = [] %}
 {%- for attempt in range(3) if not answers %}
 {%-   set returns = salt["saltutil.cmd"](
         [pillar.minion], "slsutil.renderer", tgt_type="list",
-        kwarg={"string": question, "default_renderer": "jinja"}) %}
-{%-   do answers.extend(returns.values() | map(attribute="ret") | select("in", ["True", "False"])) %}
+        kwarg={"string": question | trim, "default_renderer": "jinja"}) %}
+{%-   do answers.extend(
+        returns.values() | map(attribute="ret") | select("in", ["old", "new", "stock"])) %}
 {%- endfor %}
 
 {%- if not answers %}
@@ -22,7 +28,7 @@
 the minion did not say whether it is new:
   test.fail_without_changes
 
-{%- elif answers == ["True"] %}
+{%- elif answers == ["old"] %}
 
 the minion has had its first run:
   test.nop
@@ -57,15 +63,20 @@ deliver saltutil-wait:
           {%- endraw %}
 
 {#- Arriving in the waiting sync, the minion's first modules would count as a push, and an old broken
-    one among them would be refused. Stock Salt rejects wait=False, so its sync cannot run here. #}
+    one among them would be refused. Stock Salt rejects wait=False, so its sync cannot run here.
+    A minion that had saltutil-wait already is spared this, which forces any push in. #}
 
 sync the modules:
+{%- if answers == ["new"] %}
+  test.nop:
+{%- else %}
   salt.function:
     - name: saltutil.sync_modules
     - tgt: {{ minion }}
     - tgt_type: list
     - expect_minions: True
     - kwarg: {wait: False}
+{%- endif %}
     - require:
       - salt: deliver saltutil-wait
 
@@ -79,7 +90,7 @@ sync and wait:
     # A top file whose Jinja needs a custom grain renders only once the first attempt has synced it.
     - retry: {attempts: 3, interval: 1}
     - require:
-      - salt: sync the modules
+      - sync the modules
 
 highstate:
   salt.state:

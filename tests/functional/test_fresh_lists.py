@@ -6,6 +6,7 @@ import logging
 import shutil
 import threading
 import types
+from unittest import mock
 
 import pytest
 import salt.config
@@ -35,7 +36,7 @@ class Master:
 
         monkeypatch.setattr(salt.fileserver, "write_file_list_cache", counting)
 
-    def start(self, *backends, has_module=True):
+    def start(self, *backends, has_module=True, **options):
         write(self.root / "base/_modules/on_roots.py", "")
         write(self.root / "remote/_modules/in_git.py", f"# {has_module}")
         config = {
@@ -45,6 +46,7 @@ class Master:
             "gitfs_remotes": [repository_url(self.root / "remote")],
             "gitfs_base": "main",
             "fileserver_list_cache_time": 300,
+            **options,
         }
         opts = salt.config.master_config(str(write(self.root / "master", config)))
         if has_module:
@@ -104,6 +106,27 @@ def test_a_change_costs_one_rebuild_and_asking_costs_none(master, backends):
             files, is_fresh = master.ask()
             assert f"_grains/{tree}.py" in files and is_fresh
         assert len(master.rebuilds) == 1
+
+
+@pytest.mark.parametrize("backends", ["gitfs", "roots,gitfs"])
+def test_an_environment_that_gitfs_serves_by_its_fallback_is_fresh_too(master, backends):
+    master.start(*backends.split(","), gitfs_fallback="main")
+    write(master.root / "envs/dev/_modules/on_roots.py", "")
+    assert "_modules/in_git.py" in master.ask("dev")[0]
+    write(master.root / "remote/_modules/new.py", "")
+    commit(master.root / "remote")
+    master.fetch()
+    files, is_fresh = master.ask("dev")
+    assert "_modules/new.py" in files and is_fresh
+
+
+def test_a_list_that_can_never_be_fresh_is_asked_for_once():
+    channel = mock.Mock()
+    channel.send.side_effect = [{"roots": [], "s3fs": []}, ["_fileserver/saltutil_lists.py"]]
+    minion = FileServer({"file_client": "remote"})
+    minion._client = types.SimpleNamespace(channel=channel)
+    minion.want_fresh_lists()
+    assert minion.is_fresh("base") is False
 
 
 def test_one_worker_that_has_the_module_is_enough(master, monkeypatch):

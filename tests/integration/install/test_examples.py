@@ -99,6 +99,12 @@ def test_a_first_run_deletes_nothing_and_waits_for_a_state_run(lab, tmp_path):
     command.value()
     assert (tmp_path / "out").exists()
 
+    # It looks new again, and yet no broken push is forced on it.
+    minion.call("state.clear_cache")
+    master.deploy("_modules/only_prod.py", "def here(:", env="prod")
+    assert "has a syntax error" in first_run().error()
+    assert minion.call("only_prod.here") is True
+
 
 @pytest.fixture
 def demo(lab):

@@ -29,6 +29,12 @@ def test_a_bad_push_fails_every_try_although_a_highstate_has_taken_it():
         master.write("_grains/rack.py", "def rack(): return {'rack': 'r1'}")
         assert "No record" not in rollout(master, "*").value()["summary"]
 
+        typo = master.write("_modules/typo.py", "def (")
+        refused = rollout(master, "*").result().value
+        assert refused["not_tried"] == [minion.id]
+        assert "any minion that lacks saltutil.keep_last_good" in refused["summary"]
+        typo.unlink()
+
         master.write("_grains/rack.py", "def rack(): return {'rack': 1 / 0}")
         master.deploy("_matchers/rack_match.py", "def match(:")
         minion.call("state.highstate")

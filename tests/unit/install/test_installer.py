@@ -167,6 +167,15 @@ def test_it_chooses_the_sites_own_root_or_refuses(site):
     assert (tree(formula), tree(site.second)) == ({"top.sls": ""}, {})
 
 
+def test_a_root_is_not_the_sites_own_for_being_the_only_one_there(site):
+    formula = write(site.root / "nginx/init.sls", "").parent
+    site.roots(formula, site.base)
+    site.refuses("cannot tell which root of base is your own")
+    write(formula / "FORMULA", "")
+    site.run()
+    assert (tree(formula), tree(site.base)) == ({"init.sls": "", "FORMULA": ""}, CURRENT)
+
+
 def test_a_root_that_a_glob_has_found_is_not_the_sites_own(site):
     formula = write(site.root / "formulas/nginx/init.sls", "").parent
     roots = {"base": [str(site.root / "formulas/*"), str(site.second)]}

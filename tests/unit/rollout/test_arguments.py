@@ -69,6 +69,7 @@ def test_accepted(line, name, value):
         *((f"a max_failures={bad}", "max_failures must") for bad in (0, "10%", "True")),
         *((f"a commit={bad}", "commit must") for bad in ("", "main", "abc")),
         ("a saltenv=", "saltenv must"),
+        ("a saltenv=dev then=state.high", "state.high reads each state's saltenv from its data"),
         ("a test=maybe", "test must"),
         *((f"a 'expect={bad}'", "expect must") for bad in ("", "[]", 1)),
         ("a expect=N@nobody", "no nodegroup 'nobody'"),
