@@ -58,9 +58,8 @@ def install(config_dir: str | None) -> None:
     if served:
         _confirm_that_it_serves(master)
     _say_what_install_has_left(master, bool(served), backends)
-    # Only with roots does a running master come across a new file server module.
     is_new = any(path.name == MAIN_FILES["fileserver"] for path in to_sync)
-    if is_new and not master.has_roots:
+    if is_new and not master.finds_new_file_servers():
         print("Left to do: restart salt-master. Until then, a waiting sync may miss a new file.")
     print(f"To deliver it to the minions, run: {_SYNC}")
 

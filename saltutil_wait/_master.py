@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import salt.config
 import salt.fileclient
 import salt.fileserver
+import salt.pillar
 import salt.syspaths
 import salt.utils.verify
 from salt.exceptions import SaltException
@@ -50,6 +51,13 @@ class LocalMaster:
         self.other_backends: list[str] = [
             name for name in self._opts["fileserver_backend"] if name != "roots"
         ]
+
+    def finds_new_file_servers(self) -> bool:
+        """Tell whether a running master comes across a new file server module by itself.
+
+        It does as each pillar compile sets up a ``roots`` backend, which early 3006 does not do.
+        """
+        return self.has_roots and "fileclient" in salt.pillar.Pillar.__init__.__code__.co_names
 
     def base_roots(self) -> list[pathlib.Path]:
         """List the folders that ``base`` is served from, in the file server's order."""

@@ -209,7 +209,8 @@ def test_gitfs_serves_the_code_and_nothing_else():
         minion = lab.minion(master).start()
         ours = {str(path.relative_to(REPO)) for path in shipped_files()}
         assert set(minion.call("cp.list_master")) == {*ours, "_modules/probe.py"}
-        installer(master)
+        needs_restart = "Left to do: restart salt-master" in installer(master)
+        assert not (needs_restart and SALT_RELEASE >= (3006, 30))
         assert list(master.path().rglob("*saltutil*")) == []  # That would hide the copy in git.
         result = rollout(master, "*").result().value
         if SALT_RELEASE >= (3006, 3):
@@ -218,7 +219,8 @@ def test_gitfs_serves_the_code_and_nothing_else():
             assert "does not support this Salt" in result["error"]
             minion.deliver()
         works(master, minion)
-        assert minion.call("saltutil.hook_status")["file_lists"] == "fresh"
+        lists = minion.call("saltutil.hook_status")["file_lists"]
+        assert lists.startswith("cached" if needs_restart else "fresh")
 
 
 @pytest.mark.parametrize(
