@@ -711,7 +711,7 @@ _HELPERS = """
     sync/judge sync/master sync/own sync/push sync/record sync/restart sync/server sync/top
     sync/trial sync/wanted sync/workers sync/workspace
 """
-_HELPERS_DIGEST = "b800e193f67bdf939090ed8d4f03d120f2759b0fec77415232180cec6fbd8352"
+_HELPERS_DIGEST = "fb8e0672e5ae33fa5c31b33c40eb36795cfb5b63a7c1153a623f209410992ef7"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_sync/own.py.
 # The state engine's reloads, and a highstate's sync.
 _HOUSEKEEPING = ("salt.state.module_refresh", "salt.state.load_dynamic")

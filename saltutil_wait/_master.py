@@ -17,9 +17,9 @@ from typing import Any, TypeVar
 import salt.config
 import salt.fileclient
 import salt.fileserver
-import salt.pillar
 import salt.syspaths
 import salt.utils.verify
+import salt.version
 from salt.exceptions import SaltException
 
 from ._files import KINDS, MAIN_FILES, Folder
@@ -55,9 +55,9 @@ class LocalMaster:
     def finds_new_file_servers(self) -> bool:
         """Tell whether a running master comes across a new file server module by itself.
 
-        It does as each pillar compile sets up a ``roots`` backend, which early 3006 does not do.
+        It does as each pillar compile sets up a ``roots`` backend, which Salt does since 3006.8.
         """
-        return self.has_roots and "fileclient" in salt.pillar.Pillar.__init__.__code__.co_names
+        return self.has_roots and salt.version.__saltstack_version__.info[:2] >= (3006, 8)
 
     def base_roots(self) -> list[pathlib.Path]:
         """List the folders that ``base`` is served from, in the file server's order."""

@@ -62,7 +62,7 @@ _STATUS_TIMEOUT = 5
 _NOT_FRESH = (
     "cached: the master has not loaded saltutil-wait's file server module, or has a backend other "
     "than roots, gitfs and minionfs. Run 'python -m saltutil_wait install' on the master. One "
-    "without roots, or on an early 3006, then needs a restart"
+    "without roots, or older than 3006.8, then needs a restart"
 )
 SERVER_ERROR = "the file server reported an error; see its log"
 

@@ -210,7 +210,7 @@ def test_gitfs_serves_the_code_and_nothing_else():
         ours = {str(path.relative_to(REPO)) for path in shipped_files()}
         assert set(minion.call("cp.list_master")) == {*ours, "_modules/probe.py"}
         needs_restart = "Left to do: restart salt-master" in installer(master)
-        assert not (needs_restart and SALT_RELEASE >= (3006, 30))
+        assert needs_restart == (SALT_RELEASE < (3006, 8))
         assert list(master.path().rglob("*saltutil*")) == []  # That would hide the copy in git.
         result = rollout(master, "*").result().value
         if SALT_RELEASE >= (3006, 3):
