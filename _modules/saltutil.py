@@ -438,6 +438,11 @@ class Settings(NamedTuple):
         """Tell whether even a sync that does not wait has to judge the push."""
         return bool(self.keep) and not self.forces
 
+    @property
+    def runs_stocks_sync(self) -> bool:
+        """Tell whether Salt's own code copies the files. It has no dry run, so that one is ours."""
+        return self.stock_sync and not self.dry_run
+
 
 class Invocation(NamedTuple):
     """One call, as the helpers get it. They have no dunders of their own."""
@@ -669,8 +674,7 @@ def _call_ours(
     layer: types.ModuleType, opts: Opts, name: str, settings: Settings, stock_kwargs: Namespace
 ) -> object:
     def stock(**overrides: object) -> object:
-        is_stocks_sync = settings.stock_sync and not settings.dry_run
-        call_stock = _call_stock_sparing_us if is_stocks_sync else _call_stock
+        call_stock = _call_stock_sparing_us if settings.runs_stocks_sync else _call_stock
         return call_stock(name, stock_kwargs, {"__opts__": opts, **overrides})
 
     proxy = globals()["__proxy__"].value() if "__proxy__" in globals() else None
@@ -711,7 +715,7 @@ _HELPERS = """
     sync/judge sync/master sync/own sync/push sync/record sync/restart sync/server sync/top
     sync/trial sync/wanted sync/workers sync/workspace
 """
-_HELPERS_DIGEST = "fb8e0672e5ae33fa5c31b33c40eb36795cfb5b63a7c1153a623f209410992ef7"
+_HELPERS_DIGEST = "9fd6020ad626fc1691876f9091969e188abdb3df47395bd0f833c612f9b3e9b8"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_sync/own.py.
 # The state engine's reloads, and a highstate's sync.
 _HOUSEKEEPING = ("salt.state.module_refresh", "salt.state.load_dynamic")
@@ -1039,9 +1043,10 @@ def _helper(name: str) -> types.ModuleType:
     folder = os.path.dirname(__file__)
     try:
         with_sync = name.startswith("sync.")
-        if _missing_helpers(with_sync) and _daemon_loop() is None:
-            _fetch_helpers()
         missing = _missing_helpers(with_sync)
+        if missing and _daemon_loop() is None:
+            _fetch_helpers()
+            missing = _missing_helpers(with_sync)
         if missing:
             raise ImportError(f"{missing[0]} is missing")
         paths = [os.path.join(folder, each) for each in ("saltutil.py", *_helper_files())]

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
 import glob
+import importlib
 import logging
 import multiprocessing
 import os
 import pathlib
 import pwd
-import time
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
@@ -22,10 +21,10 @@ import salt.utils.verify
 import salt.version
 from salt.exceptions import SaltException
 
-from ._files import KINDS, MAIN_FILES, Folder
+from ._files import KINDS, MAIN_FILES, Folder, package
 
-# A list that has been locked for longer was left by a process that died.
-_LIST_LOCK_SECONDS = 30
+# Imported now, because the master's user may not be able to read a clone in root's home.
+_SERVED = importlib.import_module(f"{package('runners')}._saltutil_rollout.served")
 
 T = TypeVar("T")
 
@@ -47,7 +46,7 @@ class LocalMaster:
         self.top_file: str = self._opts["state_top"].removeprefix("salt://")
         self.extension_modules = pathlib.Path(self._opts["extension_modules"])
         self.user: str = self._opts["user"]
-        self.has_roots = "roots" in self._opts["fileserver_backend"]
+        self._has_roots = "roots" in self._opts["fileserver_backend"]
         self.other_backends: list[str] = [
             name for name in self._opts["fileserver_backend"] if name != "roots"
         ]
@@ -57,7 +56,7 @@ class LocalMaster:
 
         It does as each pillar compile sets up a ``roots`` backend, which Salt does since 3006.8.
         """
-        return self.has_roots and salt.version.__saltstack_version__.info[:2] >= (3006, 8)
+        return self._has_roots and salt.version.__saltstack_version__.info[:2] >= (3006, 8)
 
     def base_roots(self) -> list[pathlib.Path]:
         """List the folders that ``base`` is served from, in the file server's order."""
@@ -117,7 +116,7 @@ class LocalMaster:
             return child.submit(_call_as, self.user, function, *arguments).result()
 
     def _file_roots(self) -> dict[str, list[str]]:
-        return self._opts["file_roots"] if self.has_roots else {}
+        return self._opts["file_roots"] if self._has_roots else {}
 
 
 def _of_base(file_roots: dict[str, Any]) -> list[pathlib.Path]:
@@ -176,11 +175,4 @@ def _not_served(opts: dict[str, Any], paths: Collection[str]) -> list[str]:
 
 
 def _clear_file_lists(opts: dict[str, Any]) -> None:
-    # A worker that began its list before our change would save it after we have cleared it.
-    for lock in pathlib.Path(opts["cachedir"]).glob("file_lists/*/.*.w"):
-        with contextlib.suppress(FileNotFoundError):
-            while 0 <= time.time() - lock.stat().st_mtime < _LIST_LOCK_SECONDS:
-                time.sleep(0.02)
-    # The lists of the backend "git" are filed under its other name.
-    backends = ["gitfs" if name == "git" else name for name in opts["fileserver_backend"]]
-    salt.fileserver.Fileserver(opts).clear_file_list_cache({"saltenv": None, "fsbackend": backends})
+    _SERVED.clear_file_lists(opts, salt.fileserver.Fileserver(opts))

@@ -60,7 +60,7 @@ class Push(contextlib.ExitStack):
         self.lacks_record = False  # It is a rollout's sync, on a minion that should have one.
         self._call = call
         self._opts = call.opts
-        self._is_stocks = settings.stock_sync and not settings.dry_run
+        self._is_stocks = settings.runs_stocks_sync
         self._is_ours = call.invocation.syncs and not self._is_stocks
         self._is_recorded = settings.served is not None and not settings.stock_sync
         self.is_guarded = settings.is_guarded and self._is_ours

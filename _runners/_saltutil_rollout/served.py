@@ -37,7 +37,7 @@ class Served:
         self._server = salt.fileserver.Fileserver(opts)
         if others := [name for name in opts["fileserver_backend"] if name not in git.GITFS_NAMES]:
             self._server.update(back=others)
-        _clear_file_lists(opts, self._server)
+        clear_file_lists(opts, self._server)
         self.environments: list[str] = sorted(self._server.envs())
         self.rollout_id = uuid.uuid4().hex[:12]  # It differs between rollouts that overlap.
         # Many minions ask the same.
@@ -125,7 +125,7 @@ def _pillar_bank() -> str:
     return banks[0]
 
 
-def _clear_file_lists(opts: dict[str, Any], server: Any) -> None:
+def clear_file_lists(opts: dict[str, Any], server: Any) -> None:
     """Make the next list of every environment a new one."""
     folder = os.path.join(glob.escape(opts["cachedir"]), "file_lists")
     # A worker that began its list before the push would save it after we have cleared it.
