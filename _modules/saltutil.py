@@ -715,7 +715,7 @@ _HELPERS = """
     sync/judge sync/master sync/own sync/push sync/record sync/restart sync/server sync/top
     sync/trial sync/wanted sync/workers sync/workspace
 """
-_HELPERS_DIGEST = "9fd6020ad626fc1691876f9091969e188abdb3df47395bd0f833c612f9b3e9b8"
+_HELPERS_DIGEST = "5a10769ace3d8abce46756bddddf2185bded284b3627bc731b7c4e5cd2c4c9aa"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_sync/own.py.
 # The state engine's reloads, and a highstate's sync.
 _HOUSEKEEPING = ("salt.state.module_refresh", "salt.state.load_dynamic")

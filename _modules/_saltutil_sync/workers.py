@@ -7,6 +7,8 @@ that have been on disk since the master started. A worker may hold any of them.
 
 That matters only if a pillar uses the file. Salt keeps no record of that either, so the pillar is
 compiled in a child process, under Python's trace function.
+
+The modules of ``master_tops`` are a case of their own: a worker loads those only once.
 """
 
 from __future__ import annotations
@@ -37,6 +39,7 @@ from .._saltutil_imports import (
     with_importers,
 )
 from .files import live_files
+from .wanted import names_of
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +52,7 @@ class Workers:
         self._folder = pathlib.Path(opts["extension_modules"])
         self._file = pathlib.Path(opts["cachedir"], "saltutil-wait-workers.json")
         self._started = _start_time(opts)
+        self._master_tops = set(opts["master_tops"] or ())
 
     def note_live_files(self) -> None:
         """Note that from now on, a worker may import what is in the master's synced folders."""
@@ -71,6 +75,24 @@ class Workers:
             return set()
         imported = {name for source in sources.values() for name in imported_names(source)}
         return {path for path in changed if _is_importable(path, imported)}
+
+    def outdated_for_tops(self, folder: str) -> list[str]:
+        """Name the files of *folder* that ``master_tops`` uses, and that a worker may not have."""
+        files = pathlib.Path(folder, "tops").glob("[!_.]*")
+        tops = {
+            unit_of(f"tops/{file.name}") for file in files if names_of(file) & self._master_tops
+        }
+        if not tops:
+            return []
+        live = _sources(self._folder)
+        sources = _sources(pathlib.Path(folder))
+        changed = self.outdated(folder)
+        for path, source in sources.items():
+            if unit_of(path) in tops and (source != live.get(path) or self._has_changed(path)):
+                changed.add(path)
+        return sorted(
+            path for path in changed if tops & with_importers(folder, [unit_of(path)], sources)
+        )
 
     def _read(self) -> Versions:
         try:

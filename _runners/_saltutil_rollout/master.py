@@ -81,11 +81,12 @@ class Master:
         _set_foreign_bytecode_aside(self._opts["extension_modules"])
         workers = self._engine.Workers(self._opts)
         workers.note_live_files()
-        stale: list[str] = []
+        stale: str | None = None
 
         def before_install() -> None:
+            nonlocal stale
             self._refuse_what_pillar_would_lack()
-            stale[:] = self._used_by_pillar(sync.after, "imported", workers.outdated(sync.after))
+            stale = self._old_code_in_use(workers)
             # A real rollout installs first, or the restart would bring the old code again.
             if stale and is_dry_run:
                 raise _needs_a_restart(stale, "Roll out, restart the master, and roll out again")
@@ -138,6 +139,15 @@ class Master:
                 "what the module needs, or read that inside a function"
             )
 
+    def _old_code_in_use(self, workers: Any) -> str | None:
+        """Say who uses a file of which the workers may have an old version, if anybody does."""
+        folder = self._sync.after
+        if paths := workers.outdated_for_tops(folder):
+            return f"master_tops uses {_served_names(paths)}"
+        if paths := self._used_by_pillar(folder, "imported", workers.outdated(folder)):
+            return f"pillar uses {_served_names(paths)}"
+        return None
+
     def _used_by_pillar(self, folder: str, how: str, paths: set[str]) -> list[str]:
         """Name some of *paths* that a targeted minion's pillar uses, if it uses any."""
         if not paths:
@@ -154,16 +164,20 @@ class Master:
         try:
             return next(filter(None, pool.map(used_by, groups)), [])
         except CommandExecutionError as exc:
-            names = some([f"_{path}" for path in sorted(paths)])
+            names = _served_names(paths)
             raise SaltRunnerError(f"could not tell whether pillar uses {names}: {exc}") from exc
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _needs_a_restart(paths: list[str], advice: str) -> SaltRunnerError:
+def _served_names(paths: Collection[str]) -> str:
+    return some([f"_{path}" for path in sorted(paths)])
+
+
+def _needs_a_restart(use: str, advice: str) -> SaltRunnerError:
     return SaltRunnerError(
-        f"pillar uses {some([f'_{path}' for path in paths])}, which has changed since the master "
-        f"started, and its workers keep the old code of what they have imported. {advice}"
+        f"{use}, which has changed since the master started, and its workers keep the old code of "
+        f"what they have imported. {advice}"
     )
 
 

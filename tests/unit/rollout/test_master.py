@@ -31,7 +31,7 @@ from tests.lab.fleet import runner_files
 
 pytestmark = pytest.mark.one_line(3006)
 
-FORMS = ("grains", "modules", "pillar", "utils", "wrapper")
+FORMS = ("grains", "modules", "pillar", "tops", "utils", "wrapper")
 FUNCTIONS = [f"saltutil.sync_{form}" for form in FORMS]
 EXT_PILLAR = "def ext_pillar(minion_id, pillar): return {}"
 

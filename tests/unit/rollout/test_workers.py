@@ -53,3 +53,31 @@ def test_a_changed_helper_fails_until_a_restart_but_only_if_pillar_imports_it(tm
         with pytest.raises(SaltRunnerError, match=cause):
             site.sync()
         next(tmp_path.rglob("saltutil-wait-workers.json")).write_text("{")
+
+
+@pytest.mark.parametrize("path", ["_tops/nodes.py", "_utils/kit.py"])
+def test_a_change_to_what_master_tops_uses_fails_until_a_restart(tmp_path, path):
+    site = Site(tmp_path)
+    site.opts["master_tops"] = {"inventory": {}}
+    site.pillar("")
+    site.restart()
+    served = {
+        "_tops/nodes.py": "import kit\n__virtualname__ = 'inventory'\ndef top(**kwargs): return {}",
+        "_tops/unused.py": "def top(**kwargs): return {}",
+        "_utils/kit.py": "V = 1",
+    }
+    for each, text in served.items():
+        site.serve(each, text)
+    # The workers have looked for it as they started, and never look again.
+    with pytest.raises(SaltRunnerError, match=r"^master_tops uses _tops/nodes\.py, .*Restart"):
+        site.sync()
+    site.restart()
+    site.serve("_tops/unused.py", "def top(**kwargs): return {'base': []}")
+    assert site.sync().master["synced"] == ["tops.unused"]
+
+    site.serve(path, f"{served[path]}\nV = 2")
+    for _ in range(2):
+        with pytest.raises(SaltRunnerError, match=f"^master_tops uses {path}, .*Restart"):
+            site.sync()
+    site.restart()
+    site.sync()
