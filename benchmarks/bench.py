@@ -1,7 +1,8 @@
 """Measure saltutil-wait against stock Salt on real daemons: ``python -m benchmarks.bench``.
 
 Each side has a master and a minion of its own, with the same files but for the override. Timed
-jobs alternate between the sides, from the publish until the return is in the job cache.
+jobs alternate between the sides, from the publish until the return is in the job cache. With
+``--beside``, an earlier release of ours takes stock's place.
 """
 
 import argparse
@@ -18,7 +19,8 @@ import psutil
 import salt.config
 import salt.version
 
-from tests.lab import SALT_LINE, Lab, own_files, until
+from tests.lab import REPO, SALT_LINE, Lab, own_files, until
+from tests.lab.routes import RELEASES, files_of
 from tests.lab.states import only
 
 MODULE = "def number():\n    return {}\n" + "# padding\n" * 200
@@ -50,7 +52,9 @@ def run():
     time.sleep(2)
     return {{"value": int(value)}}
 """
-WAITING = {}, {"wait": True, "timeout": 300}  # The arguments of stock's side, and of ours.
+WAITING = {"wait": True, "timeout": 300}
+STOCK = "stock"
+OURS = "ours"
 HELPER = "".join(f"def f{n}(x):\n    y = x + {n}\n    return [y, str(y)]\n\n" for n in range(500))
 RECORDS = """#!py
 def run():
@@ -75,19 +79,33 @@ def end_old_jobs(minion):
             process.kill()
 
 
+def install(master, release):
+    """Give a master that has not started ``OURS``, one of ``RELEASES``, or nothing."""
+    if release == OURS:
+        lists = REPO / "_fileserver/saltutil_lists.py"
+        master.serve([*own_files(), lists])
+        master.put_by_hand(f"fileserver/{lists.name}", lists.read_text())
+    elif release != STOCK:
+        for path, text in files_of(release).items():
+            master.write(path, text)
+
+
 class Side:
-    def __init__(self, lab, ours):
+    def __init__(self, lab, release):
+        self.release = release
         self.master = lab.master(relay=False, worker_threads=8)
-        self.reads = lab.root / f"reads-{ours}"
+        self.reads = lab.root / f"reads-{release}"
         self.master.write("top.sls", {"base": {"*": ["nothing"]}})
         self.master.write("_modules/load_time.py", LOAD_TIME)
         self.master.write("_modules/witness.py", WITNESS)
         self.master.write("_grains/reads.py", COUNT_READS.format(str(self.reads)))
         self.master.pillar(value=0)
-        if ours:
-            self.master.serve(own_files())
+        install(self.master, release)
         self.minion = lab.minion(self.master.start(), log_level_logfile="info").start()
         self.modules(50)
+
+    def unless_stock(self, arguments):
+        return {} if self.release == STOCK else dict(arguments)
 
     def modules(self, count, unrelated=0):
         """Serve *count* modules, the three above among them, and sync them."""
@@ -119,9 +137,8 @@ class Side:
 
 
 def compare(sides, rounds, work, target, fun, ours_only=(), backlog=False, **kwargs):
-    arguments = kwargs, {**kwargs, **dict(ours_only)}
     samples = [
-        [side.timed(fun, each, backlog) for side, each in zip(sides, arguments, strict=True)]
+        [side.timed(fun, kwargs | side.unless_stock(ours_only), backlog) for side in sides]
         for _ in range(rounds)
     ]
     stock, ours = (
@@ -138,7 +155,8 @@ def speed(sides, rounds):
     compare(sides, rounds, "sync_all, 50 modules", target, sync)
     compare(sides, rounds, "  refresh=False", target, sync, refresh=False)
     compare(sides, rounds, "  saltenv=base refresh=False", "", sync, saltenv="base", refresh=False)
-    compare(sides, rounds, "  ours with wait=True, stock without", "", sync, {"wait": True})
+    target = f"ratio <= {0.4 if SALT_LINE >= 3008 else 0.7}"
+    compare(sides, rounds, "  ours with wait=True, stock without", target, sync, {"wait": True})
     refresh = "saltutil.refresh_pillar"
     # One call varies by more than the two sides differ, so this takes many rounds.
     compare(sides, 9 * rounds, "refresh_pillar wait=True", "ratio <= 1.10", refresh, wait=True)
@@ -149,22 +167,34 @@ def speed(sides, rounds):
     row("load saltutil for find_job", f"{stock:.1f} ms", f"{ours:.1f} ms", "<= stock + 10 ms")
 
 
+def waiting_row(sides, work, target, measure, rounds):
+    """Time what stock cannot do. *measure* takes a side, and returns seconds and a count."""
+    able = [side for side in sides if side.release != STOCK]
+    samples = [[measure(side) for side in able] for _ in range(rounds)]
+    cells = [""] * (len(sides) - len(able))
+    for side in zip(*samples, strict=True):
+        seconds, compiles = map(statistics.median, zip(*side, strict=True))
+        cells.append(f"{seconds:.3f} s, {compiles:.0f} comp")
+    row(work, *cells, target)
+
+
 def pushes(sides, rounds):
-    ours = sides[1]
-    for work, target, path in (
-        ("sync_all wait=True, new pillar", "1 compile", None),
-        ("sync_all wait=True, a changed module", "<= 2 compiles", "_modules/m0.py"),
-    ):
-        samples = []
-        for number in range(rounds):
-            ours.master.pillar(value=number)
-            if path:
-                ours.master.write(path, MODULE.format(1000 + number))
-            samples.append(ours.timed("saltutil.sync_all", {"wait": True}))
-        seconds, requests, _, compiles = map(statistics.median, zip(*samples, strict=True))
-        row(work, "", f"{seconds:.3f} s, {requests:.0f} req", target, f"compiles {compiles:.0f}")
-    ours.master.pillar(value=0)
-    ours.modules(50)
+    numbers = itertools.count(1000)
+
+    def new_pillar(side):
+        side.master.pillar(value=next(numbers))
+        seconds, _, _, compiles = side.timed("saltutil.sync_all", {"wait": True})
+        return seconds, compiles
+
+    def new_module(side):
+        side.master.write("_modules/m0.py", MODULE.format(next(numbers)))
+        return new_pillar(side)
+
+    waiting_row(sides, "sync_all wait=True, new pillar", "1 compile", new_pillar, rounds)
+    waiting_row(sides, "sync_all wait=True, a changed module", "<= 2 compiles", new_module, rounds)
+    for side in sides:
+        side.master.pillar(value=0)
+        side.modules(50)
 
 
 def scale(sides, rounds):
@@ -220,33 +250,33 @@ def leaks(sides, _):
 
 
 def states(sides, rounds):
-    ours = sides[1]
-    ours.master.deploy("refresh.sls", {"refresh": {"saltutil.refresh_pillar": []}})
-    counter = ours.master.write("counter", "0")
-    ours.master.write("app.sls", SLOW_PILLAR.format(str(counter)), tree="pillar")
-    samples = [
-        (
-            ours.minion.begin("saltutil.refresh_pillar", wait=True).result().seconds,
-            only(ours.minion.call("state.apply", "refresh"))["duration"] / 1000,
-        )
-        for _ in range(rounds // 2 or 1)
-    ]
-    lone, state = map(statistics.median, zip(*samples, strict=True))
-    note = f"ratio {state / lone:.2f}; lone call {lone:.2f} s"
-    row("the refresh state, 2 s pillar", "", f"{state:.2f} s", "<= 1.25 of a lone call", note)
+    def lone_call(side):
+        seconds, _, _, compiles = side.timed("saltutil.refresh_pillar", {"wait": True}, True)
+        return seconds, compiles
 
-    def state_seconds():
-        return only(ours.minion.call("state.apply", "refresh"))["duration"] / 1000
+    def state(side):
+        before = side.master.compiles()
+        took = only(side.minion.call("state.apply", "refresh"))["duration"]
+        return took / 1000, side.master.compiles() - before
 
-    ours.master.pillar(value=0)
-    steady = statistics.median(state_seconds() for _ in range(rounds))
-    clock = ours.master.deploy("_grains/clock.py", CLOCK)
-    ours.minion.call("saltutil.sync_grains", wait=True)
-    volatile = statistics.median(state_seconds() for _ in range(rounds))
-    note = f"without that grain {steady:.2f} s"
-    row("the refresh state, a volatile grain", "", f"{volatile:.2f} s", "no second more", note)
-    clock.unlink()
-    ours.modules(50)
+    for side in sides:
+        side.master.deploy("refresh.sls", {"refresh": {"saltutil.refresh_pillar": []}})
+        counter = side.master.write("counter", "0")
+        side.master.write("app.sls", SLOW_PILLAR.format(str(counter)), tree="pillar")
+    few = rounds // 2 or 1
+    waiting_row(sides, "refresh_pillar wait=True, 2 s pillar", "", lone_call, few)
+    waiting_row(sides, "the refresh state, 2 s pillar", "<= 1.25 of a lone call", state, few)
+
+    for side in sides:
+        side.master.pillar(value=0)
+    waiting_row(sides, "the refresh state", "", state, rounds)
+    for side in sides:
+        side.master.deploy("_grains/clock.py", CLOCK)
+        side.modules(50)
+    waiting_row(sides, "the refresh state, a volatile grain", "no second more", state, rounds)
+    for side in sides:
+        side.master.path("_grains/clock.py").unlink()
+        side.modules(50)
 
     def set_grain(side, value):
         side.master.deploy("grain.sls", {"rack": {"grains.present": [{"value": value}]}})
@@ -324,11 +354,11 @@ def compare_waiting(sides, rounds, work, target, push=True):
 
     samples = [], []
     for number in range(rounds):
-        for side, arguments, taken in zip(sides, WAITING, samples, strict=True):
+        for side, taken in zip(sides, samples, strict=True):
             until_idle([side.minion, side.master])
             if push:
                 side.master.write("_modules/m0.py", MODULE.format(1000 + number))
-            taken.append(cost(side, arguments))
+            taken.append(cost(side, side.unless_stock(WAITING)))
     for index, part in enumerate(("minion", "master", "daemon alone")):
         stock, ours = (statistics.median(each[index] for each in side) for side in samples)
         note = f"ratio {ours / stock:.2f}; our first {samples[1][0][index]:.2f} s"
@@ -367,12 +397,11 @@ def highstate(sides, rounds):
         return [late - early for early, late in zip(before, after, strict=True)]
 
     pairs = {}
-    for side in ("stock", "ours"):
+    for side in (sides[0].release, OURS):
         master = lab.master(relay=False, worker_threads=workers)
         master.write("top.sls", {"base": {"*": ["site"]}})
         master.write("site.sls", {"nothing": {"test.nop": []}})
-        if side == "ours":
-            master.serve(own_files())
+        install(master, side)
         pairs[side] = master, lab.minion(master.start()).start()
         # A worker's first compile costs more than its later ones.
         for _ in range(2 * workers):
@@ -387,8 +416,8 @@ def highstate(sides, rounds):
         for side in order:
             samples[side].append(cost(*pairs[side]))
     for index, (name, target) in enumerate((("master", "ratio <= 1.00"), ("minion", ""))):
-        stock = [each[index] for each in samples["stock"]]
-        ours = [each[index] for each in samples["ours"]]
+        stock = [each[index] for each in samples[sides[0].release]]
+        ours = [each[index] for each in samples[OURS]]
         cells = (f"{statistics.mean(side):.3f} s" for side in (stock, ours))
         row(f"plain highstate, processor of the {name}", *cells, target, mean_ratio(ours, stock))
     for daemon in itertools.chain(*pairs.values()):
@@ -422,6 +451,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", action="append", choices=known)
+    parser.add_argument("--beside", default=STOCK, choices=[STOCK, *RELEASES])
     options = parser.parse_args()
     parts = options.only or known
     print(
@@ -429,9 +459,9 @@ def main():
         os.cpu_count(),
         "cores",
     )
-    row("Work", "Stock", "saltutil-wait", "Target")
+    row("Work", options.beside, "saltutil-wait", "Target beside stock")
     with Lab(lean=False) as lab:
-        sides = [Side(lab, ours) for ours in (False, True)]
+        sides = [Side(lab, release) for release in (options.beside, OURS)]
         for name in parts:
             known[name](sides, options.rounds)
 

@@ -3,7 +3,8 @@
 The real part has one master with gitfs, git_pillar and salt-tower, 50 modules and two
 environments. Each round pushes a commit and times the whole ``salt-run``; the ways take turns.
 The floor is what the master's workers spend on a ping and a waiting ``refresh_pillar``. The
-simulated part times the runner's own decisions and report, with no daemon.
+simulated part times the runner's own decisions and report, with no daemon. With ``--beside``, the
+runner takes turns with that of an earlier release, which has a fleet of its own.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import salt.version
 from _runners._saltutil_rollout.report import line
 from tests.lab import REPO, Lab
 from tests.lab.fleet import Fleet, rollout
+from tests.lab.routes import RELEASES
 from tests.lab.simulation import (
     PING,
     TWO_ENVIRONMENTS,
@@ -92,32 +94,56 @@ def timed(fleet, way, kind, name):
     return result.seconds, compiles, processor
 
 
-def medians(fleet, ways, kind, rounds):
-    samples = {way: [] for way in ways}
+def medians(rivals, kind, rounds):
+    """Let *rivals*, each a fleet and a way, take turns."""
+    samples = {rival: [] for rival in rivals}
     for _ in range(rounds):
-        for way in ways:
-            samples[way].append(timed(fleet, way, kind, f"release-{uuid.uuid4().hex}"))
-    return [list(map(statistics.median, zip(*samples[way], strict=True))) for way in ways]
+        for rival in rivals:
+            samples[rival].append(timed(*rival, kind, f"release-{uuid.uuid4().hex}"))
+    return [list(map(statistics.median, zip(*samples[each], strict=True))) for each in rivals]
+
+
+def new_fleet(lab, name, release=None):
+    fleet = Fleet(lab, name, runner=True, release=release, worker_threads=5)
+    modules = {f"salt/_modules/m{number}.py": MODULE.format(number) for number in range(49)}
+    fleet.push({**modules, "salt/_modules/release.py": RELEASE.format("first")})
+    return fleet
+
+
+def grow_to(fleet, count):
+    fleet.grow(count - len(fleet.minions), pillarenv="base")
+    rollout(fleet.master, "*").value()  # No way pays for a first sync or the hook.
+
+
+def beside(release, counts, rounds):
+    with Lab(lean=False) as lab:
+        fleets = [new_fleet(lab, "new"), new_fleet(lab, "old", release)]
+        print(f"Each cell is this release / {release}.")
+        row("Minions", "Push", "Seconds", "Compiles", "Workers' CPU, s")
+        for count in sorted(counts):
+            for fleet in fleets:
+                grow_to(fleet, count)
+            for kind in TARGETS:
+                new, old = medians([(fleet, runner) for fleet in fleets], kind, rounds or 3)
+                pairs = zip(new, old, strict=True)
+                row(count, kind, *(f"{a:.3g} / {b:.3g} = {a / b:.2f}" for a, b in pairs))
 
 
 def real(counts, rounds):
     with Lab(lean=False) as lab:
-        fleet = Fleet(lab, "fleet", runner=True, worker_threads=5)
-        modules = {f"salt/_modules/m{number}.py": MODULE.format(number) for number in range(49)}
-        fleet.push({**modules, "salt/_modules/release.py": RELEASE.format("first")})
+        fleet = new_fleet(lab, "fleet")
         empty = [fleet.master.command("salt_run", "test.arg").result() for _ in range(3)]
         fleet.push({"salt/push_to_live.sls": (REPO / "benchmarks/push_to_live.sls").read_text()})
         print(f"An empty salt-run takes {statistics.median(each.seconds for each in empty):.2f} s")
         print("Seconds and compiles are runner / orchestration. Workers' CPU is runner / floor.")
         row("Minions", "Push", "Seconds", "Ratio (target)", "Compiles", "CPU, s", "Ratio (target)")
         for count in sorted(counts):
-            fleet.grow(count - len(fleet.minions), pillarenv="base")
-            rollout(fleet.master, "*").value()  # No way pays for a first sync or the hook.
+            grow_to(fleet, count)
             # A small fleet is quick to measure, and its times vary the most.
             repeats = rounds or (3 if count < 16 else 2)
-            ((_, _, least),) = medians(fleet, [floor], "pillar", repeats)
+            ((_, _, least),) = medians([(fleet, floor)], "pillar", repeats)
             for kind, (of_floor, of_time) in TARGETS.items():
-                new, old = medians(fleet, [runner, orchestration], kind, repeats)
+                new, old = medians([(fleet, runner), (fleet, orchestration)], kind, repeats)
                 row(
                     count,
                     kind,
@@ -172,9 +198,13 @@ def main():
     parser.add_argument("--minions", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--rounds", type=int, help="default: 3, and 2 from 16 minions")
     parser.add_argument("--only", choices=["real", "simulated"])
+    parser.add_argument("--beside", choices=RELEASES)
     options = parser.parse_args()
     versions = f"Salt {salt.version.__version__}, Python {platform.python_version()}"
     print(f"{versions}, {os.cpu_count()} cores")
+    if options.beside:
+        beside(options.beside, options.minions, options.rounds)
+        return
     if options.only != "real":
         simulated([100, 1000, 10000])
     if options.only != "simulated":

@@ -7,7 +7,7 @@ import textwrap
 
 from .daemons import REPO, own_files, write
 from .packaged import give
-from .routes import commit, run
+from .routes import commit, files_of, run
 
 
 def runner_files():
@@ -57,16 +57,24 @@ def recipe(name):
 
 
 class Fleet:
-    def __init__(self, lab, name, runner=False, sources=None, **config):
-        """*sources* is a function of the repository's URL that gives the master's git settings."""
+    def __init__(self, lab, name, runner=False, sources=None, release=None, **config):
+        """*sources* is a function of the repository's URL that gives the master's git settings.
+
+        With *release*, the fleet has that earlier release and its runner.
+        """
         self.lab, self.minions = lab, []
         self.work, self.bare = lab.root / f"{name}-work", lab.root / f"{name}.git"
         run("git", "init", "--bare", "--initial-branch=main", self.bare)
         self.url = self.bare.as_uri()
-        code = [*own_files(), *(runner_files() if runner else ())]
+        paths = [*own_files(), *(runner_files() if runner else ())]
+        code = {path.relative_to(REPO): path.read_text() for path in paths}
+        clone = None
+        if release:
+            code = files_of(release, ("_modules/", "_states/", "_runners/"))
+            clone = clone_in_a_home(lab, code | files_of(release, ("saltutil_wait/",)))
         self.push(
             {
-                **{f"salt/{path.relative_to(REPO)}": path.read_text() for path in code},
+                **{f"salt/{path}": text for path, text in code.items()},
                 "pillar/top.sls": "'{{ saltenv }}': {'*': [app]}",
                 "pillar/app.sls": "release: none",
             }
@@ -81,7 +89,7 @@ class Fleet:
         self.master.command("salt_run", "fileserver.update").value()
         self.master.command("salt_run", "git_pillar.update").value()
         if runner:
-            self.installed = installer(self.master)
+            self.installed = installer(self.master, folder=clone)
 
     def _git_and_tower(self, url):
         tower = self.lab.root / "tower/tower.sls"
