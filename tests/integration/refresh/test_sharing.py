@@ -99,13 +99,14 @@ def test_a_job_waits_for_a_busy_hook_of_another_build_to_give_way(master, own):
     gate = behind_a_slow_compile(master, minion)
     synced = minion.extmods / "modules/saltutil.py"
     release = minion.call("saltutil.hook_status")["release"]
-    write(synced, synced.read_text().replace(release, "9.0.0"))
+    # Of another length: within the second of its sync, Python would trust the old bytecode.
+    write(synced, synced.read_text().replace(release, "99.0.0"))
     error = minion.fail("saltutil.refresh_pillar", wait=True, timeout=timeout)
     assert error.endswith(f"waiting for the busy hook of release {release} to give way")
     job = minion.begin("saltutil.refresh_pillar", wait=True)
     gate.open()
     assert job.value() is True
-    assert minion.call("saltutil.hook_status")["hook"]["release"] == "9.0.0"
+    assert minion.call("saltutil.hook_status")["hook"]["release"] == "99.0.0"
 
 
 @pytest.mark.main
