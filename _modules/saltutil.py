@@ -82,7 +82,7 @@ if TYPE_CHECKING:
     __salt__: NamedLoaderContext
     __context__: NamedLoaderContext
 
-__version__ = "4.0.0"
+__version__ = "5.0.0"
 
 _log = logging.getLogger(__name__)
 
