@@ -727,36 +727,35 @@ _CALL_MACHINERY = re.compile(
 )
 _NEW_DOC = """
 
-    .. rubric:: Added by saltutil-wait
+.. rubric:: Added by saltutil-wait
 
-    wait
-        Return only once the change is live, in the minion and in the rest of the calling
-        job; otherwise fail and say why. Defaults to the ``saltutil.wait`` option, or False. If
-        you pass False, the minion takes whatever it gets, even with ``saltutil.keep_last_good``.
+wait
+    Return only once the change is live, in the minion and in the rest of the calling
+    job; otherwise fail and say why. Defaults to the ``saltutil.wait`` option, or False. If
+    you pass False, the minion takes whatever it gets, even with ``saltutil.keep_last_good``.
 
-    timeout
-        Seconds that a waiting call may take in all, or 0 for no limit. Defaults to the
-        ``saltutil.timeout`` option, or 30.
+timeout
+    Seconds that a waiting call may take in all, or 0 for no limit. Defaults to the
+    ``saltutil.timeout`` option, or 30.
 
-    details
-        With ``wait``, return a dict: the usual result under ``return``, the seconds taken,
-        what changed, and the outcome per master.
+details
+    With ``wait``, return a dict: the usual result under ``return``, the seconds taken,
+    what changed, and the outcome per master.
 
-    notify_master
-        When the refresh ends, send ``salt/minion/<id>/refresh/complete`` or
-        ``salt/minion/<id>/refresh/failed`` to the master.
+notify_master
+    When the refresh ends, send ``salt/minion/<id>/refresh/complete`` or
+    ``salt/minion/<id>/refresh/failed`` to the master.
 
-    expect
-        A condition, or a list of them, that must hold before the call succeeds: a synced name
-        such as ``modules.foo``, or a compound match such as ``I@db:host:*``. The call repeats
-        its work until they hold or ``timeout`` passes. Implies ``wait``.
+expect
+    A condition, or a list of them, that must hold before the call succeeds: a synced name
+    such as ``modules.foo``, or a compound match such as ``I@db:host:*``. The call repeats
+    its work until they hold or ``timeout`` passes. Implies ``wait``.
 
-    CLI Example:
+CLI Example:
 
-    .. code-block:: bash
+.. code-block:: bash
 
-        salt '*' saltutil.{name} wait=True timeout=60
-    """
+    salt '*' saltutil.{name} wait=True timeout=60"""
 
 
 class _OurFault(CommandExecutionError):  # type: ignore[misc]
@@ -1108,17 +1107,17 @@ def _checked_helper(name: str, opts: Opts) -> types.ModuleType:
 
 # What happens as Salt loads this file.
 
+_NEW_PARAMETERS = {
+    name: inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default)
+    for name, default in _Asked._field_defaults.items()
+}
+
 
 def _waitable(name: str, stock: Callable[..., object]) -> Callable[..., object]:
     """Build the public function for one stock ``refresh_*`` or ``sync_*`` function."""
     parameters = dict(inspect.signature(stock).parameters)
     new_arguments = [*_NEW_ARGUMENTS, "served"] if name == "sync_all" else _NEW_ARGUMENTS
-    new_doc = _NEW_DOC.format(name=name)
-    for argument in new_arguments:
-        default = _Asked._field_defaults[argument]
-        parameters[argument] = inspect.Parameter(
-            argument, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default
-        )
+    parameters.update({argument: _NEW_PARAMETERS[argument] for argument in new_arguments})
     signature = inspect.Signature(sorted(parameters.values(), key=lambda each: each.kind))
     rest = next((key for key, each in parameters.items() if each.kind is each.VAR_KEYWORD), "")
 
@@ -1132,7 +1131,7 @@ def _waitable(name: str, stock: Callable[..., object]) -> Callable[..., object]:
     # Stock refresh_pillar describes a wait, a timeout and a result that ours replace.
     replaced = r"(?m)^ *:(return|(param|type) (wait|timeout)):.*\n"
     stock_doc = re.sub(replaced, "", inspect.getdoc(stock) or "")
-    function.__doc__ = f"{stock_doc}\n\n{inspect.cleandoc(new_doc)}"
+    function.__doc__ = stock_doc + _NEW_DOC.format(name=name)
     vars(function)["__signature__"] = signature
     return _keywords_win(function) if rest else function
 

@@ -162,7 +162,7 @@ def speed(sides, rounds):
     compare(sides, 9 * rounds, "refresh_pillar wait=True", "ratio <= 1.10", refresh, wait=True)
     if SALT_LINE == 3007:
         compare(sides, 9 * rounds, "  with a backlog of jobs", "", refresh, backlog=True, wait=True)
-    loads = [[side.minion.call("load_time.measure") for side in sides] for _ in range(rounds)]
+    loads = [[side.minion.call("load_time.measure") for side in sides] for _ in range(9 * rounds)]
     stock, ours = (statistics.median(side) * 1000 for side in zip(*loads, strict=True))
     row("load saltutil for find_job", f"{stock:.1f} ms", f"{ours:.1f} ms", "<= stock + 10 ms")
 
