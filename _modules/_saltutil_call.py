@@ -17,6 +17,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import gc
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +29,7 @@ from . import _saltutil_compat as compat
 from . import _saltutil_expect as expect
 from . import _saltutil_protocol as protocol
 from ._saltutil_bus import fire
-from ._saltutil_child import Deadline, Timeout, Tree
+from ._saltutil_child import Deadline, Timeout, Tree, can_fork
 from ._saltutil_data import EventData, fingerprint, plain, snapshot
 from ._saltutil_errors import Failure, Fault, keep_render_errors_out_of_logs, source_name
 from ._saltutil_grains import READING_GRAINS, SOURCES
@@ -92,6 +93,11 @@ class Call(contextlib.ExitStack):
     def run(self) -> object:
         """Return the call's result, or raise with its cause in words for the caller."""
         settings = self.settings
+        # The job has a process to itself, forked from the daemon. A search for garbage would go
+        # through all that it has inherited, which takes a second with a large pillar.
+        if self.job.daemon_opts is not None and can_fork():
+            gc.freeze()
+            self.callback(gc.unfreeze)
         try:
             compat.require(*self.needs())
             if not settings.wait:

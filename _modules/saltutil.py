@@ -715,7 +715,7 @@ _HELPERS = """
     sync/judge sync/master sync/own sync/push sync/record sync/restart sync/server sync/top
     sync/trial sync/wanted sync/workers sync/workspace
 """
-_HELPERS_DIGEST = "5a10769ace3d8abce46756bddddf2185bded284b3627bc731b7c4e5cd2c4c9aa"
+_HELPERS_DIGEST = "306a6699e234100f1debdadc6bc220c819a5577773c94c6848c34ff1d06023c5"
 _UNSYNCED_MARK = "modules/.unsynced"  # See _saltutil_sync/own.py.
 # The state engine's reloads, and a highstate's sync.
 _HOUSEKEEPING = ("salt.state.module_refresh", "salt.state.load_dynamic")

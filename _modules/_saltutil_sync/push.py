@@ -237,7 +237,8 @@ class Push(contextlib.ExitStack):
         if TOP_ENVS_KEY in invocation.context:
             return invocation.context[TOP_ENVS_KEY]
         if self.top is None:
-            pillar = dict(invocation.pillar)
+            # By "get": at the first pillar[key], 3008 makes a deep copy of all of it.
+            pillar = {key: invocation.pillar.get(key) for key in invocation.pillar}
             self.top = read_top(self._opts, pillar, self._server.client)
             self.doubt = BROKEN_PILLAR if pillar.get("_errors") else self.top.fault
             may_move = self._call.settings.wait and self.top.depends_on
