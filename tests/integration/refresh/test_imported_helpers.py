@@ -21,6 +21,7 @@ def has(): return library is not None
 """
 
 
+@pytest.mark.one_line(3007)
 def test_a_helper_keeps_its_state_from_the_first_waiting_call_on(master, own):
     master.write("_utils/connection.py", CONNECTION)
     master.write("_utils/once.py", ONCE)
@@ -41,6 +42,7 @@ def test_a_helper_keeps_its_state_from_the_first_waiting_call_on(master, own):
     assert minion.call("match.compound", f"G@rack:3 and G@connection:{connection}")
 
 
+@pytest.mark.one_line(3008)
 def test_a_library_that_has_been_installed_since_is_seen(lab, master, own, tmp_path):
     calls = ["refresh_modules", "refresh_grains", "refresh_pillar", "sync_all"]
     master.write("_utils/connection.py", OPTIONAL.format("never_installed") + CONNECTION)

@@ -98,6 +98,7 @@ def test_a_name_that_the_locale_cannot_encode(resync, master, minion):
     assert "cannot spell the name '_modules/caf" in error
 
 
+@pytest.mark.one_line(3007)
 def test_a_change_that_keeps_the_time_and_the_size_is_seen(resync, master, minion):
     path = master.deploy("_modules/tool.py", says("one"))
     minion.call("saltutil.sync_modules", wait=True)

@@ -302,6 +302,7 @@ def test_old_broken_files_and_odd_helpers_stop_no_push(master, own):
     assert "extmod_blacklist" in error
 
 
+@pytest.mark.one_line(3007)
 def test_random_pushes_go_live_or_change_nothing(resync, master, minion):
     pusher = Pusher(master, minion, seed=SALT_LINE)
     for _ in range(8):

@@ -2,11 +2,14 @@
 
 import itertools
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from _modules._saltutil_protocol import FAILED, FRESH, UNREACHABLE, Outcome
 from _modules._saltutil_queue import Mode, Policy, Queue, Waiter
+
+pytestmark = pytest.mark.one_line(3008)
 
 PLAIN = Policy(Mode.PLAIN)
 WAITING = Policy(Mode.STAGED, strict=True)
