@@ -43,8 +43,10 @@ if __name__ == "__main__":
     # salt-factories starts a daemon in the caller's session, and the lab signals whole groups.
     if sys.platform != "win32" and os.getsid(0) != os.getpid():
         os.setsid()
-    # A background shell job ignores Ctrl-C, and its children would too.
+    # A background shell job ignores Ctrl-C, and nohup ignores SIGHUP. Their children would too.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
     command = sys.argv.pop(1)
     sys.argv[0] = command.replace("_main", "").replace("_", "-")
     if command == "salt_master":

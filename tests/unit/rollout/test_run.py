@@ -198,6 +198,19 @@ def test_in_a_cluster_only_the_minions_of_a_peer_are_named(roll_out, master, mon
     assert roll_out(lambda _: Answer(details()))["warning"].startswith("b took pillar from")
 
 
+def test_a_rollout_under_nohup_goes_on_when_its_terminal_goes_away(roll_out):
+    def hang_up(_):
+        signal.raise_signal(signal.SIGHUP)
+        return Answer(details())
+
+    former = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        result = roll_out(hang_up)
+    finally:
+        signal.signal(signal.SIGHUP, former)
+    assert result["retcode"] == 0, result["summary"]
+
+
 def test_no_signal_cuts_the_undoing_of_a_dry_run_short(roll_out, master):
     def undo():
         for _ in range(2):
